@@ -1,0 +1,1 @@
+"""The mechanisms that both engines use."""

@@ -1,0 +1,107 @@
+"""What differs between versions of torch, from 1.1 on."""
+
+from __future__ import annotations
+
+import re
+from typing import Any, Callable, Sequence
+
+import torch
+from torch import Tensor
+
+TORCH = tuple(int(part) for part in re.findall(r"\d+", str(torch.__version__))[:2])
+OLDEST_FOR_BUILTIN = (2, 3)
+
+NARROW = frozenset(getattr(torch, name) for name in ("float16", "bfloat16") if hasattr(torch, name))
+FLOATS = NARROW | {torch.float32, torch.float64}
+COMPLEX_HALF = getattr(torch, "complex32", None)
+
+HAS_FUNCTION_MODE = TORCH >= (2, 0)
+# Before 1.6, torch.stft and its kind call a read-only class, so there is nothing below them to patch.
+HAS_PATCHABLE_VF = hasattr(torch, "_VF") and TORCH >= (1, 6)
+
+
+def _never() -> bool:
+    return False
+
+
+is_compiling: Callable[[], bool] = getattr(getattr(torch, "compiler", None), "is_compiling", _never)
+_is_transforming: Callable[[], bool] = getattr(torch._C, "_are_functorch_transforms_active", _never)
+
+
+def is_capturing() -> bool:
+    """Whether tensors stand for a graph's values now, so that none may be kept for later."""
+    return is_compiling() or bool(torch._C._get_tracing_state()) or _is_transforming()
+
+
+def autocast_enabled(device: str) -> bool:
+    if TORCH >= (2, 4):
+        return torch.is_autocast_enabled(device)
+    return bool(getattr(torch, "is_autocast_enabled" if device == "cuda" else "is_autocast_cpu_enabled", _never)())
+
+
+def set_autocast_enabled(device: str, enabled: bool) -> None:
+    if TORCH >= (2, 4):
+        torch.set_autocast_enabled(device, enabled)
+    elif autocast_enabled(device) != enabled:
+        getattr(torch, "set_autocast_enabled" if device == "cuda" else "set_autocast_cpu_enabled")(enabled)
+
+
+def autocast_dtype(device: str) -> torch.dtype:
+    if TORCH >= (2, 4):
+        return torch.get_autocast_dtype(device)
+    return torch.get_autocast_gpu_dtype() if device == "cuda" else torch.get_autocast_cpu_dtype()
+
+
+def set_autocast_dtype(device: str, dtype: torch.dtype) -> None:
+    if TORCH >= (2, 4):
+        torch.set_autocast_dtype(device, dtype)
+    else:
+        (torch.set_autocast_gpu_dtype if device == "cuda" else torch.set_autocast_cpu_dtype)(dtype)
+
+
+def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    if targets and TORCH >= (2, 1):
+        torch._foreach_copy_(list(targets), list(sources))
+    else:
+        for target, source in zip(targets, sources):
+            target.copy_(source)
+
+
+def add_each(targets: list[Tensor], sources: list[Tensor]) -> None:
+    if targets and TORCH >= (1, 13):
+        torch._foreach_add_(targets, sources)
+    else:
+        for target, source in zip(targets, sources):
+            target.add_(source)
+
+
+def multiply_each(tensors: list[Tensor], factor: float) -> None:
+    if tensors and TORCH >= (1, 13):
+        torch._foreach_mul_(tensors, factor)
+    else:
+        for tensor in tensors:
+            tensor.mul_(factor)
+
+
+def has_fused_unscale(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether torch can unscale and check a list of such tensors in one call. CUDA's kernel lacks bf16."""
+    return dtype in (torch.float32, torch.float16) and TORCH >= {"cuda": (1, 8), "cpu": (2, 3)}.get(device.type, (99,))
+
+
+def script_table() -> dict[int, str]:
+    """TorchScript's map from a function's id to its operator."""
+    jit: Any = torch.jit
+    table: dict[int, str] = getattr(jit, "_builtins", jit)._get_builtin_table()
+    return table
+
+
+def has_gpu() -> bool:
+    """Like torch.cuda.is_available(), without starting the driver where that can be helped.
+
+    A started driver ignores a later CUDA_VISIBLE_DEVICES, and breaks CUDA in forked children.
+    """
+    if hasattr(torch.cuda, "_device_count_nvml") and torch.backends.cuda.is_built() and not torch.version.hip:
+        count = torch.cuda._device_count_nvml()
+        if count >= 0:
+            return count > 0
+    return torch.cuda.is_available()

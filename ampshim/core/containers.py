@@ -1,0 +1,153 @@
+"""Finding and casting the tensors inside arguments and results."""
+
+from __future__ import annotations
+
+import collections
+import copy
+import dataclasses
+import types
+from collections.abc import Mapping, MutableMapping
+from typing import Any, Callable, Iterable
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+from .compat import COMPLEX_HALF, FLOATS
+
+_SEQUENCES = (list, tuple)
+_LEAVES = (type(None), bool, int, float, str, bytes)
+_WATCHED = FLOATS | {COMPLEX_HALF}
+
+
+def float_dtypes(values: Iterable[Any]) -> set[torch.dtype]:
+    """The dtypes of the floating-point tensors among an op's arguments."""
+    found = set()
+    for value in values:
+        if isinstance(value, Tensor):
+            dtype = value.dtype
+            if dtype in _WATCHED:
+                found.add(dtype)
+        elif type(value) in _SEQUENCES:
+            found.update(float_dtypes(value))
+    return found
+
+
+def has_sparse(args: tuple[Any, ...]) -> bool:
+    for value in args:  # noqa: SIM110 (a generator costs more than the check, on every matmul)
+        if isinstance(value, Tensor) and value.layout is not torch.strided:
+            return True
+    return False
+
+
+def map_arguments(cast: Callable[[Tensor], Tensor], value: Any) -> Any:
+    """Cast an op's argument: a tensor, or a list or tuple of them."""
+    if isinstance(value, Tensor):
+        return cast(value)
+    if type(value) in _SEQUENCES:
+        return type(value)([map_arguments(cast, item) for item in value])
+    return value
+
+
+def map_nested(cast: Callable[[Any], Any], value: Any) -> Any:
+    """Cast whatever a model takes or returns. Containers keep their type, and their identity if nothing changes.
+
+    As in apex, `cast` also gets the objects that have a `to` method, such as a custom batch.
+    """
+    if isinstance(value, Tensor):
+        return cast(value)
+    if isinstance(value, _LEAVES) or isinstance(value, (torch.nn.Module, type)):
+        return value
+    if isinstance(value, Mapping):
+        return _map_mapping(cast, value)
+    if hasattr(value, "to") and not isinstance(value, PackedSequence):
+        return cast(value)
+    if isinstance(value, (tuple, list, set, frozenset, collections.deque, collections.UserList)):
+        items = [map_nested(cast, item) for item in value]
+        return value if all(new is old for new, old in zip(items, value)) else _rebuild(value, items)
+    if dataclasses.is_dataclass(value):
+        return _map_fields(cast, value, [field.name for field in dataclasses.fields(value)])
+    if isinstance(value, types.SimpleNamespace):
+        return _map_fields(cast, value, list(vars(value)))
+    return value
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+
+    def collect(item: Any) -> Any:
+        if isinstance(item, Tensor):
+            found.append(item)
+        return item
+
+    map_nested(collect, value)
+    return found
+
+
+def _changes(cast: Callable[[Any], Any], items: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
+    results = [(key, old, map_nested(cast, old)) for key, old in items]
+    return {key: new for key, old, new in results if new is not old}
+
+
+def _map_mapping(cast: Callable[[Any], Any], mapping: Any) -> Any:
+    changes = _changes(cast, mapping.items())
+    if not changes:
+        return mapping
+    if type(mapping) is dict:
+        return {**mapping, **changes}
+    if not isinstance(mapping, MutableMapping):
+        return type(mapping)({**mapping, **changes})
+    result = _shallow_copy(mapping)
+    for key, new in changes.items():
+        result[key] = new
+    return result
+
+
+def _shallow_copy(mapping: Any) -> Any:
+    if isinstance(mapping, dict):
+        # Not copy.copy: it calls constructors, and trips over dicts that answer any attribute with KeyError.
+        base: Any = next(b for b in (collections.OrderedDict, dict) if isinstance(mapping, b))
+        result = base.__new__(type(mapping))
+        for key, item in base.items(mapping):
+            base.__setitem__(result, key, item)
+        if isinstance(mapping, collections.defaultdict):
+            result.default_factory = mapping.default_factory
+        if type(mapping).__dictoffset__:
+            attributes = vars(mapping)
+            object.__setattr__(result, "__dict__", result if attributes is mapping else dict(attributes))
+        return result
+    # The items live in an attribute, which the copy must not share with the caller's mapping.
+    result = copy.copy(mapping)
+    for name, item in getattr(result, "__dict__", {}).items():
+        if isinstance(item, (dict, list)):
+            vars(result)[name] = copy.copy(item)
+    return result
+
+
+def _rebuild(original: Any, items: list[Any]) -> Any:
+    kind = type(original)
+    if kind in (tuple, list):
+        return kind(items)
+    if hasattr(kind, "_make"):
+        return kind._make(items)
+    if isinstance(original, (list, collections.deque, collections.UserList)):
+        result = copy.copy(original)
+        for index, item in enumerate(items):
+            result[index] = item
+        return result
+    # torch's named results, such as that of max(), are structure sequences, which tuple cannot build.
+    if isinstance(original, tuple) and not hasattr(kind, "n_fields"):
+        result = tuple.__new__(kind, items)
+        getattr(result, "__dict__", {}).update(getattr(original, "__dict__", {}))
+        return result
+    return kind(items)
+
+
+def _map_fields(cast: Callable[[Any], Any], record: Any, names: list[str]) -> Any:
+    changes = _changes(cast, [(name, getattr(record, name, None)) for name in names])
+    if not changes:
+        return record
+    result = copy.copy(record)
+    for name, new in changes.items():
+        object.__setattr__(result, name, new)  # frozen dataclasses too
+    return result

@@ -1,0 +1,61 @@
+"""What masters and loss scaling need to know of DistributedDataParallel."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any, Callable, Sequence
+
+import torch
+import torch.distributed as dist
+
+from ..patching import Patches
+from . import masters
+from .stash import Stash, everyone
+
+# The wrappers whose next backward pass will not be reduced across ranks.
+_unsynced: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
+
+
+def set_syncing(wrapper: torch.nn.Module, syncing: bool) -> None:
+    (_unsynced.discard if syncing else _unsynced.add)(wrapper)
+
+
+def is_local(stashes: Sequence[Stash]) -> bool:
+    """Whether the pass that just ended left these optimizers' gradients unreduced, as under `no_sync()`."""
+    if not _unsynced:
+        return False
+    weights = {id(weight) for stash in stashes for weight in stash.weights()}
+    return any(id(param) in weights for wrapper in _unsynced for param in wrapper.parameters())
+
+
+def watch_ddp(patches: Patches) -> None:
+    def construct(call: Callable[..., None], wrapper: Any, args: Any, kwargs: Any) -> None:
+        call(*args, **kwargs)
+        if kwargs.get("init_sync", True):
+            _broadcast_masters(wrapper)
+
+    def forward(call: Callable[..., Any], wrapper: Any, args: Any, kwargs: Any) -> Any:
+        if torch.is_grad_enabled():
+            set_syncing(wrapper, getattr(wrapper, "require_backward_grad_sync", True))
+        return call(*args, **kwargs)
+
+    ddp = torch.nn.parallel.DistributedDataParallel
+    patches.wrap(ddp, "__init__", construct)
+    # Newer torch has a method for the start of forward, which torch.compile does not trace.
+    patches.wrap(ddp, "_pre_forward" if hasattr(ddp, "_pre_forward") else "forward", forward)
+
+
+def _broadcast_masters(wrapper: Any) -> None:
+    """DDP has just sent rank 0's 16-bit weights to all ranks. The bits that they lack must follow."""
+    for stash in list(everyone):
+        if stash.exact:
+            stash.refresh()
+    ignored = getattr(wrapper, "parameters_to_ignore", ())
+    found = [masters.find(param) for name, param in wrapper.module.named_parameters() if name not in ignored]
+    exact = [master for master in found if master is not None and master.exact]
+    masters.catch_up([master for master in found if master is not None])
+    for master in exact:
+        group, value = wrapper.process_group, master.value.detach()
+        sent = value.contiguous()
+        dist.broadcast(sent, dist.get_global_rank(group, 0), group=group)
+        value.copy_(sent)

@@ -1,0 +1,116 @@
+"""Casting a model's inputs and outputs, in a way that survives copying, pickling and replication."""
+
+from __future__ import annotations
+
+import functools
+import types
+from typing import Any, Callable
+
+import torch
+from torch import Tensor
+
+from . import state_dicts
+from .compat import is_compiling
+from .containers import map_nested
+from .regions import follow_level
+from .state import Region, installation, run, thread
+from .weight_cache import convert
+from .wrappers import imitate
+
+_DESCRIPTIVE = ("__name__", "__qualname__", "__code__", "__globals__", "__closure__", "__defaults__", "__annotations__")
+
+
+class CastForward:
+    """Stands in a model's `forward` attribute. Pickled models refer to it by this name and these fields.
+
+    It is an object that holds its module, and not a closure, so that a copy of the model gets a copy of it
+    that holds the copied module.
+    """
+
+    def __init__(
+        self,
+        module: torch.nn.Module,
+        inner: Callable[..., Any] | None,
+        inputs: torch.dtype | None,
+        outputs: torch.dtype | None,
+    ) -> None:
+        self.module = module
+        # The model's own `forward` attribute, if it had one. Otherwise its class's method is called.
+        self.inner = inner
+        self.inputs, self.outputs = inputs, outputs
+
+    def __call__(*args: Any, **kwargs: Any) -> Any:
+        self, args = args[0], args[1:]
+        inputs = self.inputs
+        if not is_compiling():
+            if thread.epoch != run.epoch:
+                follow_level()
+            if state_dicts.loans:
+                state_dicts.settle_loans()
+            if thread.region is Region.FP32 and inputs is not None:
+                inputs = torch.float32
+        if inputs is not None:
+            cast = functools.partial(to_dtype, inputs)
+            args = tuple([map_nested(cast, arg) for arg in args])
+            kwargs = {name: map_nested(cast, arg) for name, arg in kwargs.items()}
+        if self.inner is None:
+            result = type(self.module).forward(self.module, *args, **kwargs)
+        else:
+            result = self.inner(*args, **kwargs)
+        return result if self.outputs is None else map_nested(functools.partial(to_dtype, self.outputs), result)
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        """Lets inspect.signature, on which Hugging Face's Trainer relies, see the model's own arguments."""
+        return self.inner or types.MethodType(type(self.module).forward, self.module)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _DESCRIPTIVE:
+            return getattr(self.__wrapped__, name)
+        raise AttributeError(name)
+
+
+def to_dtype(dtype: torch.dtype, value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return convert(value, dtype) if value.dtype.is_floating_point else value
+    return value.to(dtype)
+
+
+def own_forward(model: torch.nn.Module) -> Callable[..., Any] | None:
+    """The `forward` attribute that the model had before amp."""
+    forward = vars(model).get("forward")
+    return forward.inner if isinstance(forward, CastForward) else forward
+
+
+def cast_forward(
+    model: torch.nn.Module, inner: Callable[..., Any] | None, inputs: torch.dtype | None, outputs: torch.dtype | None
+) -> None:
+    if isinstance(model, torch.jit.ScriptModule) and inner is None:
+        inner = model.forward
+    vars(model)["forward"] = CastForward(model, inner, inputs, outputs)
+    if installation.patches.claim("replicas"):
+        _rebind_replicas()
+
+
+def _rebind(replica: torch.nn.Module) -> None:
+    forward = vars(replica).get("forward")
+    if isinstance(forward, CastForward):
+        inner: Any = forward.inner
+        if isinstance(inner, types.MethodType) and inner.__self__ is forward.module:
+            inner = types.MethodType(inner.__func__, replica)
+        vars(replica)["forward"] = CastForward(replica, inner, forward.inputs, forward.outputs)
+
+
+def _rebind_replicas() -> None:
+    """DataParallel's replicas share the original's attributes, and would all run its weights."""
+    modern = hasattr(torch.nn.Module, "_replicate_for_data_parallel")
+    owner, name = (torch.nn.Module, "_replicate_for_data_parallel") if modern else (torch.nn.DataParallel, "replicate")
+    original = getattr(owner, name)
+
+    def replicate(*args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
+        for replica in [result] if modern else [module for copy in result for module in copy.modules()]:
+            _rebind(replica)
+        return result
+
+    installation.patches.set(owner, name, imitate(replicate, original))

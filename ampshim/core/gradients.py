@@ -1,0 +1,73 @@
+"""Unscaling gradients and checking them for overflow, in few launches and with no read-back."""
+
+from __future__ import annotations
+
+from typing import Iterable, Union
+
+import torch
+from torch import Tensor
+
+from .compat import has_fused_unscale, multiply_each
+
+# A loss scale is a tensor while it lives on the device.
+Scale = Union[float, Tensor]
+
+
+class OverflowCheck:
+    """Collects, on each device, whether a gradient was not finite."""
+
+    def __init__(self) -> None:
+        self.flags: dict[torch.device, Tensor] = {}
+
+    def flag(self, device: torch.device) -> Tensor:
+        if device not in self.flags:
+            self.flags[device] = torch.zeros((), dtype=torch.float32, device=device)
+        return self.flags[device]
+
+    def found(self) -> bool:
+        """The one host sync of a step."""
+        flags = list(self.flags.values())
+        if len(flags) > 1:
+            flags = [torch.stack([flag.to(flags[0].device) for flag in flags]).sum()]
+        return bool(flags) and flags[0].item() != 0
+
+
+def unscale(grads: Iterable[Tensor], scale: Scale, check: OverflowCheck | None) -> None:
+    """Divide gradients by `scale` in place. Call it under no_grad."""
+    if check is None and not isinstance(scale, Tensor) and scale == 1:
+        return
+    for (device, dtype), group in _grouped(grads).items():
+        if check is not None and has_fused_unscale(device, dtype):
+            if isinstance(scale, Tensor):
+                inverse = scale.reciprocal().to(device)
+            else:
+                inverse = torch.full((), 1 / scale, dtype=torch.float32, device=device)
+            torch._amp_foreach_non_finite_check_and_unscale_(group, check.flag(device), inverse)
+            continue
+        if check is not None:
+            # Times zero, a finite number gives 0, and any other NaN.
+            totals = [(grad.float() if dtype is torch.float16 else grad).mul(0).sum().float() for grad in group]
+            check.flag(device).add_(torch.isnan(torch.stack(totals).sum()).float())
+        multiply_each(group, 1 / float(scale))
+
+
+def rescale(grads: Iterable[Tensor], factor: float) -> None:
+    if factor != 1:
+        for group in _grouped(grads).values():
+            multiply_each(group, factor)
+
+
+def _grouped(grads: Iterable[Tensor]) -> dict[tuple[torch.device, torch.dtype], list[Tensor]]:
+    groups: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
+    for grad in grads:
+        if grad.is_sparse:
+            grad = grad._values()
+        key = grad.device, grad.dtype
+        if key in groups:
+            groups[key].append(grad)
+        else:
+            groups[key] = [grad]
+    for device, dtype in [key for key in groups if not key[1].is_floating_point]:
+        parts = [torch.view_as_real(grad) for grad in groups.pop((device, dtype))]
+        groups.setdefault((device, parts[0].dtype), []).extend(parts)
+    return groups

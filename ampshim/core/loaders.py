@@ -1,0 +1,28 @@
+"""Datasets and collate functions are not cast: under apex they work on the host, out of its reach."""
+
+from __future__ import annotations
+
+import importlib.util
+from typing import Any, Callable
+
+import torch.utils.data
+
+from ..patching import Patches
+from .regions import uncast
+from .state import run
+
+
+def has_fetchers() -> bool:
+    return importlib.util.find_spec("torch.utils.data._utils.fetch") is not None
+
+
+def keep_uncast(patches: Patches) -> None:
+    def fetch(call: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
+        if run.ambient and (run.casts_cpu or torch.utils.data.get_worker_info() is not None):
+            with uncast():
+                return call(*args, **kwargs)
+        return call(*args, **kwargs)
+
+    fetchers = importlib.import_module("torch.utils.data._utils.fetch")
+    for name in ("_MapDatasetFetcher", "_IterableDatasetFetcher"):
+        patches.wrap(getattr(fetchers, name), "fetch", fetch)

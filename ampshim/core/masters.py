@@ -1,0 +1,150 @@
+"""fp32 master copies of 16-bit weights, which follow whatever else is written to those weights."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any, Sequence
+
+import torch
+from torch import Tensor
+
+from .compat import NARROW, copy_each
+from .state import installation
+from .wrappers import imitate
+
+# Tensor's own descriptor: ampshim's reads of `.data` must not count as a user's.
+_DATA: Any = Tensor.data
+raw_data = _DATA.__get__
+
+# A Master holds its weight, so the id stays unique.
+_by_param: weakref.WeakValueDictionary[int, Master] = weakref.WeakValueDictionary()
+
+
+class Master:
+    """A 16-bit `param` and the fp32 `value` that optimizers update in its place.
+
+    An in-place write to the weight raises its version. A write through `.data` does not, so taking `.data`
+    leaves a snapshot here, which `catch_up` compares with the weight.
+    """
+
+    def __init__(self, param: Tensor, value: Tensor, exact: bool) -> None:
+        self.param, self.value = param, value
+        # Checkpoints carry the master's full precision. apex's carry the rounded weight.
+        self.exact = exact
+        self.version = param._version
+        # Collectives do not raise the version either, and ranks often broadcast weights before the first step.
+        self.snapshot: Tensor | None = raw_data(param).clone()
+        self.aliases: list[weakref.ref[Tensor]] = []
+        self.owners: weakref.WeakSet[Any] = weakref.WeakSet()
+        # The version of the weight's gradient when it was last added to the master's. None if it has been applied.
+        self.grad_version: int | None = None
+        _by_param[id(param)] = self
+        _watch_writes()
+
+    def expose(self, alias: Tensor) -> None:
+        """Someone holds `alias`, through which the weight can change unseen for as long as it lives."""
+        if self.snapshot is None:
+            if self.param._version != self.version:
+                self.catch_up()
+            self.snapshot = raw_data(self.param).clone()
+        self.aliases = [ref for ref in self.aliases if ref() is not None] + [weakref.ref(alias)]
+
+    def catch_up(self) -> None:
+        """Take over the elements of the weight that were written, and keep full precision in the others."""
+        weight, value, snapshot = raw_data(self.param), self.value.detach(), self.snapshot
+        if value.shape != weight.shape:
+            self.value.grad = None
+            self.value.data = weight.to(torch.float32, copy=True)
+        else:
+            if value.device != weight.device or value.stride() != weight.stride():
+                self.value.grad = None
+                self.value.data = value = torch.empty_like(weight, dtype=torch.float32).copy_(value)
+            unchanged = weight == value.to(weight.dtype)
+            if snapshot is not None and snapshot.shape == weight.shape:
+                unchanged |= weight == snapshot.to(weight)
+            value.copy_(torch.where(unchanged, value, weight.float()))
+        self._mark_current()
+
+    def load(self, source: Tensor) -> None:
+        """The weight has just been loaded from `source`."""
+        if source.shape != self.param.shape:
+            return
+        if self.exact and source.shape == self.value.shape:
+            self.value.detach().copy_(source.detach())
+            self._mark_current()
+        else:
+            self.snapshot = None
+            self.catch_up()
+
+    def _mark_current(self) -> None:
+        self.version = self.param._version
+        self.aliases = [ref for ref in self.aliases if ref() is not None]
+        self.snapshot = raw_data(self.param).clone() if self.aliases else None
+
+
+def find(param: Tensor) -> Master | None:
+    return _by_param.get(id(param))
+
+
+def obtain(param: Tensor, exact: bool, value: Tensor | None = None) -> Master:
+    """The weight's master, which all of its optimizers share. A new one starts from `value`, or from the weight."""
+    existing = find(param)
+    if existing is not None:
+        return existing
+    value = raw_data(param).float() if value is None else value
+    return Master(param, value.requires_grad_(), exact)
+
+
+def catch_up(masters: Sequence[Master]) -> None:
+    for master in masters:
+        if master.snapshot is not None or master.param._version != master.version:
+            master.catch_up()
+
+
+def copy_to_model(masters: Sequence[Master]) -> None:
+    # Through `.data`, as in apex: scripts step one network between another's forward and backward passes.
+    with torch.no_grad():
+        copy_each([raw_data(master.param) for master in masters], [master.value for master in masters])
+    for master in masters:
+        if master.snapshot is not None:
+            master.snapshot = raw_data(master.param).clone()
+
+
+def full_precision(tensor: Tensor) -> Tensor:
+    """A new fp32 tensor with the best value known for a 16-bit weight or buffer."""
+    master = find(tensor)
+    if master is None or not master.exact:
+        return raw_data(tensor).float()  # type: ignore[no-any-return]
+    catch_up([master])
+    return master.value.detach().clone()
+
+
+def _watch_writes() -> None:
+    patches = installation.patches
+    if not patches.claim("master weights"):
+        return
+
+    def get_data(param: Tensor) -> Tensor:
+        alias: Tensor = raw_data(param)
+        master = _by_param.get(id(param))
+        if master is not None:
+            master.expose(alias)
+        return alias
+
+    def set_data(param: Tensor, value: Tensor) -> None:
+        master = _by_param.get(id(param))
+        if master is not None:
+            master.expose(value)
+        _DATA.__set__(param, value)
+
+    load = torch.nn.Module._load_from_state_dict
+
+    def load_from_state_dict(module: torch.nn.Module, state: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
+        load(module, state, prefix, *args, **kwargs)
+        for name, param in module._parameters.items():
+            master, source = None if param is None else find(param), state.get(prefix + name)
+            if master is not None and isinstance(source, Tensor) and master.param.dtype in NARROW:
+                master.load(source)
+
+    patches.set(torch.nn.Parameter, "data", property(get_data, set_data))
+    patches.set(torch.nn.Module, "_load_from_state_dict", imitate(load_from_state_dict, load))

@@ -1,0 +1,93 @@
+"""Stretches of one thread's code in which the casts change."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Iterator, Sequence
+
+import torch
+
+from .compat import autocast_dtype, autocast_enabled, is_compiling, set_autocast_dtype, set_autocast_enabled
+from .messages import warn_once
+from .state import Region, run, thread
+
+
+def follow_level() -> None:
+    """Bring this thread's autocast settings, which torch keeps per thread, in line with the level in force."""
+    thread.epoch = run.epoch
+    if thread.autocast_before is not None:
+        cache, settings = thread.autocast_before
+        thread.autocast_before = None
+        torch.set_autocast_cache_enabled(cache)
+        for device, enabled, dtype in settings:
+            set_autocast_enabled(device, enabled)
+            set_autocast_dtype(device, dtype)
+    if run.autocast and run.dtype is not None:
+        settings = [(device, autocast_enabled(device), autocast_dtype(device)) for device in run.autocast]
+        thread.autocast_before = torch.is_autocast_cache_enabled(), settings
+        # torch's cache serves stale weights, and casts made under no_grad, until a `with autocast` block ends.
+        torch.set_autocast_cache_enabled(False)
+        for device in run.autocast:
+            set_autocast_dtype(device, run.dtype)
+            set_autocast_enabled(device, thread.region is Region.NORMAL)
+
+
+def switch(region: Region) -> None:
+    thread.region = region
+    for device in run.autocast:
+        set_autocast_enabled(device, region is Region.NORMAL)
+
+
+@contextlib.contextmanager
+def inside(region: Region, also_autocast: Sequence[str] = ()) -> Iterator[None]:
+    """Enter a region. `also_autocast` names devices on which the user's own autocast must stop as well."""
+    before, epoch = thread.region, run.epoch
+    settings = [(device, autocast_enabled(device)) for device in (*run.autocast, *also_autocast)]
+    switch(region)
+    for device in also_autocast:
+        set_autocast_enabled(device, False)
+    try:
+        yield
+    finally:
+        thread.region = before
+        for device, enabled in settings:
+            set_autocast_enabled(device, enabled)
+        if run.epoch != epoch:  # amp.initialize ran inside
+            follow_level()
+
+
+@contextlib.contextmanager
+def autocast_off(devices: Sequence[str]) -> Iterator[None]:
+    """Stop torch's autocast, and leave the region as it is."""
+    stopped = [device for device in devices if autocast_enabled(device)]
+    for device in stopped:
+        set_autocast_enabled(device, False)
+    try:
+        yield
+    finally:
+        for device in stopped:
+            set_autocast_enabled(device, True)
+
+
+def uncast() -> contextlib.AbstractContextManager[None]:
+    """Stop O1's casts. An enclosing fp32() region stays in force."""
+    return inside(Region.FP32 if thread.region is Region.FP32 else Region.UNCAST)
+
+
+@contextlib.contextmanager
+def disable_casts() -> Iterator[None]:
+    """Stop O1's casts in this thread. A context manager and a decorator, valid at every level."""
+    if run.dtype is not None and not run.ambient and not is_compiling():
+        warn_once(
+            "amp.disable_casts() changes nothing at O2 and O3, where the weights themselves are 16-bit, so the "
+            "code inside can still overflow. To compute in fp32 at every level, use ampshim.fp32()."
+        )
+    with uncast():
+        yield
+
+
+# apex's handle has a flag that scripts set by hand. Here it stands for the calling thread's region.
+is_active_flag = property(
+    lambda handle: thread.region is Region.NORMAL,
+    lambda handle, active: None if thread.region is Region.FP32 else switch(Region.NORMAL if active else Region.UNCAST),
+)

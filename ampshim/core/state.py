@@ -1,0 +1,67 @@
+"""What the last `amp.initialize` set up for the process, and what each thread has overridden."""
+
+from __future__ import annotations
+
+import enum
+import threading
+from typing import Any, Callable
+
+import torch
+
+from ..patching import Patches
+
+
+class Region(enum.Enum):
+    NORMAL = enum.auto()
+    UNCAST = enum.auto()  # inside amp.disable_casts()
+    FP32 = enum.auto()  # inside ampshim.fp32()
+
+
+class Run:
+    """The level in force."""
+
+    def __init__(self) -> None:
+        # The 16-bit type in use. None at O0, with amp off, and before initialize.
+        self.dtype: torch.dtype | None = None
+        # Casts apply to every call, as at O1, and not only to those that torch would refuse.
+        self.ambient = False
+        # The device types on which the built-in engine keeps torch's autocast on.
+        self.autocast: tuple[str, ...] = ()
+        # apex casts CUDA tensors alone. The built-in engine follows a model onto the CPU.
+        self.casts_cpu = False
+        self.verbosity = 1
+        # Counts the changes of level, so that a thread can tell that it is behind.
+        self.epoch = 0
+        self.patches = Patches()
+
+    def stop(self) -> None:
+        self.dtype, self.ambient, self.autocast, self.casts_cpu = None, False, (), False
+        self.epoch += 1
+        self.patches.undo()
+
+
+class Installation:
+    """What `install` was asked for, and all that it changed."""
+
+    def __init__(self) -> None:
+        self.active = False
+        self.bfloat16 = False
+        self.skipped: frozenset[str] = frozenset()
+        self.patches = Patches()
+        # Called with (models, optimizers, options) after each amp.initialize.
+        self.on_initialize: list[Callable[..., None]] = []
+        # Called with (loss, scaler, overflowed) after each backward pass that was checked.
+        self.on_verdict: list[Callable[..., None]] = []
+
+
+class Thread(threading.local):
+    def __init__(self) -> None:
+        self.region = Region.NORMAL
+        self.epoch = -1
+        # The autocast settings that this thread had before the built-in engine changed them.
+        self.autocast_before: Any = None
+
+
+run = Run()
+installation = Installation()
+thread = Thread()

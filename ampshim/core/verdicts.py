@@ -1,0 +1,38 @@
+"""Turning an overflow check into a new loss scale and skipped steps."""
+
+from __future__ import annotations
+
+from typing import Any, Sequence
+
+import torch
+
+from .gradients import OverflowCheck
+from .stash import Stash
+from .state import installation
+
+_SKIP_ON_DEVICE = tuple(getattr(torch.optim, name) for name in ("SGD", "Adam", "AdamW") if hasattr(torch.optim, name))
+
+
+def judge(scaler: Any, loss_id: int, stashes: Sequence[Stash], check: OverflowCheck | None, loss: Any) -> None:
+    """`scaler` is apex's LossScaler or the built-in one."""
+    overflowed = check is not None and check.found()
+    scaler.clear_overflow_state()
+    scaler._has_overflow = overflowed
+    if scaler.update_scale():
+        for stash in stashes:
+            stash.overflow = scaler, loss_id
+    for observer in installation.on_verdict:
+        observer(loss, scaler, overflowed)
+
+
+def can_skip_on_device(stashes: Sequence[Stash]) -> bool:
+    """Whether the verdict can stay on the device: torch's own fused optimizers read it there."""
+    for stash in stashes:
+        optimizer = stash.optimizer
+        if type(optimizer) not in _SKIP_ON_DEVICE or len(stash.attached) > 1 or stash.stepping or stash.has_new_grads:
+            return False
+        if not stash.has_stepped or stash.unchecked or not all(group.get("fused") for group in optimizer.param_groups):
+            return False
+        if any(param.grad is not None for param in stash.direct):
+            return False
+    return True
