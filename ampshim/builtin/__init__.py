@@ -1,0 +1,1 @@
+"""The supplied apex, laid out under apex's names."""

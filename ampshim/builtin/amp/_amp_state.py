@@ -1,0 +1,55 @@
+"""`apex.amp._amp_state`, which scripts read and write."""
+
+from __future__ import annotations
+
+from typing import Any, Iterator
+
+from torch import Tensor
+
+from ...core import optimizers
+from ...core.messages import is_first_rank
+from ...core.state import run
+
+
+class AmpState:
+    # These exist only after `initialize`. Scripts take their absence to mean that amp is off.
+    opt_properties: Any
+    loss_scalers: list[Any]
+    min_loss_scale: float | None
+    max_loss_scale: float
+    handle: Any
+
+    def __init__(self) -> None:
+        self.hard_override = False
+        self.allow_incoming_model_not_fp32 = False
+
+    @property
+    def verbosity(self) -> int:
+        return run.verbosity
+
+    @verbosity.setter
+    def verbosity(self, value: int) -> None:
+        run.verbosity = value
+
+
+_amp_state = AmpState()
+
+
+def master_params(optimizer: Any) -> Iterator[Tensor]:
+    """The tensors that the optimizer updates: the fp32 masters at O2, and otherwise the model's weights."""
+    stash = optimizers.stash_of(optimizer)
+    if stash is not None:
+        stash.refresh()
+    for group in optimizer.param_groups:
+        yield from group["params"]
+
+
+def maybe_print(msg: str, rank0: bool = False) -> None:
+    if run.verbosity > 0 and (is_first_rank() or not rank0):
+        print(msg)
+
+
+def warn_or_err(msg: str) -> None:
+    if not _amp_state.hard_override:
+        raise RuntimeError(msg)
+    print(f"Warning:  {msg}")

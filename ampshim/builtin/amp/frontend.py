@@ -1,0 +1,137 @@
+"""`amp.initialize`, `amp.state_dict` and `amp.load_state_dict`."""
+
+from __future__ import annotations
+
+from typing import Any, Mapping, MutableMapping
+
+import torch
+
+from ...core import arguments, checkpoints, hardware, masters, state_dicts
+from ...core import optimizers as attaching
+from ...core.compat import NARROW
+from ...core.forward import cast_forward, own_forward
+from ...core.messages import say, world_size
+from ...core.state import installation, run
+from .. import level
+from .. import models as weights
+from ._amp_state import _amp_state
+from .handle import AmpHandle, NoOpHandle
+from .properties import Properties, resolve
+from .scaler import LossScaler
+
+__all__ = ["Properties", "initialize", "load_state_dict", "state_dict"]
+
+
+def initialize(
+    models: Any,
+    optimizers: Any = None,
+    enabled: bool = True,
+    opt_level: str = "O1",
+    cast_model_type: Any = None,
+    patch_torch_functions: bool | None = None,
+    keep_batchnorm_fp32: bool | str | None = None,
+    master_weights: bool | None = None,
+    loss_scale: float | str | None = None,
+    cast_model_outputs: torch.dtype | None = None,
+    num_losses: int = 1,
+    verbosity: int = 1,
+    min_loss_scale: float | None = None,
+    max_loss_scale: float = 2.0**24,
+    patch_torch_functions_type: torch.dtype | None = None,
+) -> Any:
+    """Set models and optimizers up for mixed precision, in place, and return them as they were passed.
+
+    O0 is fp32. O1 casts op by op. O2 has a 16-bit model with fp32 masters and batch norm. O3 is all 16-bit.
+    O4 and O5 are O1 and O2 in bf16. An option that is not None overrides the level's.
+    """
+    if not installation.active:
+        raise RuntimeError("This apex.amp is ampshim's, and ampshim is not installed. Call ampshim.install() first.")
+    if not enabled:
+        level.stop()
+        run.verbosity = 1 if verbosity is None else verbosity
+        _amp_state.opt_properties, _amp_state.loss_scalers, _amp_state.handle = Properties(), [], NoOpHandle()
+        return arguments.result(models, optimizers)
+
+    # Everything that can be refused is refused before anything changes.
+    overrides = {
+        "cast_model_type": cast_model_type,
+        "patch_torch_functions": patch_torch_functions,
+        "patch_torch_functions_type": patch_torch_functions_type,
+        "keep_batchnorm_fp32": keep_batchnorm_fp32,
+        "master_weights": master_weights,
+        "loss_scale": loss_scale,
+    }
+    options = resolve("O1" if opt_level is None else opt_level, overrides, bfloat16=installation.bfloat16)
+    scalers = _make_scalers(options, num_losses, min_loss_scale, max_loss_scale)
+    model_list, optimizer_list = arguments.model_list(models), attaching.as_list(optimizers)
+    for optimizer in optimizer_list:
+        if type(optimizer).__name__ == "FP16_Optimizer":
+            raise RuntimeError("FP16_Optimizer does its own scaling. Pass amp.initialize the optimizer inside it.")
+    dtype = options.narrow_dtype()
+    narrow_weights = options.cast_model_type if options.cast_model_type in NARROW else None
+    weights.check(model_list, narrow_weights, allow_narrow=_amp_state.allow_incoming_model_not_fp32)
+    devices = hardware.devices_of(model_list)
+    if dtype is torch.bfloat16:
+        hardware.require_bfloat16(devices)
+    if installation.bfloat16 and cast_model_outputs is torch.float16:
+        cast_model_outputs = torch.bfloat16
+
+    run.verbosity = 1 if verbosity is None else verbosity
+    level.stop()
+    _prepare(model_list, optimizer_list, options, cast_model_outputs)
+    level.start(dtype, everywhere=options.patch_torch_functions, on_cpu=any(d.type == "cpu" for d in devices))
+    _amp_state.opt_properties, _amp_state.loss_scalers = options, scalers
+    _amp_state.min_loss_scale, _amp_state.max_loss_scale = min_loss_scale, max_loss_scale
+    _amp_state.handle = AmpHandle(options.loss_scale) if run.ambient else NoOpHandle()
+    settings = ", ".join(f"{name}={value}" for name, value in list(options.options.items())[2:] if value is not None)
+    say(f"Selected optimization level {options.opt_level} (ampshim's built-in engine): {settings}")
+    for observer in installation.on_initialize:
+        observer(model_list, optimizer_list, options)
+    return arguments.result(models, optimizers)
+
+
+def _make_scalers(options: Properties, count: int | None, lowest: float | None, highest: float | None) -> list[Any]:
+    count, highest = 1 if count is None else count, 2.0**24 if highest is None else highest
+    if not isinstance(count, int) or count < 1:
+        raise ValueError(f"num_losses must be a whole number of 1 or more, not {count!r}.")
+    if not 0 <= (lowest or 0) <= highest or highest <= 0:
+        raise ValueError(f"min_loss_scale={lowest} and max_loss_scale={highest} must be positive, and in that order.")
+    return [LossScaler(options.loss_scale, min_loss_scale=lowest, max_loss_scale=highest) for _ in range(count)]
+
+
+def _prepare(
+    models: list[torch.nn.Module], optimizers: list[Any], options: Properties, outputs: torch.dtype | None
+) -> None:
+    dtype = options.cast_model_type or None
+    # Masters start from the weights as they were, before rounding. Ranks may yet exchange their 16-bit weights,
+    # though, and then the extra bits would differ between them.
+    originals = {
+        id(param): masters.raw_data(param)
+        for model in models
+        for param in model.parameters()
+        if param.dtype is torch.float32 and dtype in NARROW and world_size() == 1
+    }
+    for model in models:
+        if dtype is None:
+            weights.restore(model)
+        else:
+            weights.cast(model, dtype, keep_batchnorm=bool(options.keep_batchnorm_fp32))
+        if dtype in NARROW:
+            state_dicts.hook(model)
+        cast_forward(model, own_forward(model), dtype, outputs or (dtype and torch.float32))
+    for optimizer in optimizers:
+        stash = attaching.attach(optimizer, keeps_masters=bool(options.master_weights), exact=True)
+        stash.refresh(originals)
+        if dtype is not None and not options.master_weights:
+            attaching.match_state_to_weights(stash.optimizer)
+
+
+def state_dict(destination: MutableMapping[str, Any] | None = None) -> MutableMapping[str, Any]:
+    """The loss scalers' state, in apex's format."""
+    return checkpoints.save(_amp_state, destination)
+
+
+def load_state_dict(state_dict: Mapping[str, Any]) -> None:
+    """Restore what `state_dict` returned, here or under apex."""
+    scalers = getattr(_amp_state, "loss_scalers", ())
+    checkpoints.load(_amp_state, state_dict, keep_scale=run.dtype is torch.bfloat16 and not scalers[0].dynamic)

@@ -1,0 +1,108 @@
+"""The opt levels, and the options that override them."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+
+from ...core.arguments import check_opt_level
+from ...core.compat import NARROW
+from ._amp_state import warn_or_err
+
+_NAMES = (
+    "cast_model_type",
+    "patch_torch_functions",
+    "patch_torch_functions_type",
+    "keep_batchnorm_fp32",
+    "master_weights",
+    "loss_scale",
+)
+LEVELS: dict[str, tuple[Any, ...]] = {
+    "O0": (torch.float32, False, None, None, False, 1.0),
+    "O1": (None, True, torch.float16, None, None, "dynamic"),
+    "O2": (torch.float16, False, None, True, True, "dynamic"),
+    "O3": (torch.float16, False, None, False, False, 1.0),
+    "O4": (None, True, torch.bfloat16, None, None, 1.0),
+    "O5": (torch.bfloat16, False, None, True, True, 1.0),
+}
+
+
+class Properties:
+    """The options in force, as attributes and as the dict `options`. As it is made, amp is off."""
+
+    options: dict[str, Any]
+
+    def __init__(self) -> None:
+        off = (None, False, None, None, None, 1.0)
+        vars(self)["options"] = {"enabled": False, "opt_level": None, **dict(zip(_NAMES, off))}
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return vars(self)["options"][name]
+        except KeyError:
+            raise AttributeError(f"'Properties' object has no attribute {name!r}") from None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        (self.options if name in self.options else vars(self))[name] = value
+
+    def narrow_dtype(self) -> torch.dtype | None:
+        """The 16-bit type of this run, if it has one."""
+        dtype = self.patch_torch_functions_type if self.patch_torch_functions else self.cast_model_type
+        return dtype if dtype in NARROW else None
+
+
+def resolve(opt_level: str, overrides: dict[str, Any], *, bfloat16: bool) -> Properties:
+    check_opt_level(opt_level, LEVELS)
+    given = {name: value for name, value in overrides.items() if value is not None}
+    _check_consistent(opt_level, given)
+    properties = Properties()
+    options = properties.options
+    options.update(zip(_NAMES, LEVELS[opt_level]), enabled=True, opt_level=opt_level, **given)
+    options["keep_batchnorm_fp32"] = _flag("keep_batchnorm_fp32", options["keep_batchnorm_fp32"])
+    options["master_weights"] = _flag("master_weights", options["master_weights"])
+    options["loss_scale"] = _loss_scale(options["loss_scale"])
+    if options["patch_torch_functions"] and not options["patch_torch_functions_type"]:
+        options["patch_torch_functions_type"] = torch.float16
+    if bfloat16 and properties.narrow_dtype() is torch.float16:
+        options.update({name: torch.bfloat16 for name in _NAMES if options[name] is torch.float16}, loss_scale=1.0)
+    return properties
+
+
+def _check_consistent(level: str, given: dict[str, Any]) -> None:
+    model_type = given.get("cast_model_type", False)
+    if model_type is not False and not getattr(model_type, "is_floating_point", False):
+        raise TypeError(f"cast_model_type must be a floating-point torch.dtype or False, not {model_type!r}.")
+    function_type = LEVELS[level][2]
+    if given.get("patch_torch_functions_type", function_type) is not function_type:
+        warn_or_err(f"patch_torch_functions_type does not fit {level}. Use O1 for float16, or O4 for bfloat16.")
+    if function_type is None:
+        if given.get("patch_torch_functions"):
+            warn_or_err(f"patch_torch_functions=True does not fit {level}. Use opt_level='O1'.")
+        return
+    if model_type not in (False, torch.float32):
+        warn_or_err(f"{level} keeps the weights in fp32, so cast_model_type={model_type} does not fit. Use O2 or O3.")
+    for name in ("keep_batchnorm_fp32", "master_weights"):
+        if name in given:
+            warn_or_err(f"{level} keeps the weights in fp32, so {name} has no meaning. Leave it None, or use O2.")
+
+
+def _flag(name: str, value: Any) -> bool | None:
+    """Scripts pass these straight from argparse."""
+    if value is None or value in (True, False, "True", "False"):
+        return None if value is None else value in (True, "True")
+    raise ValueError(f"{name} must be True, False, 'True', 'False' or None, not {value!r}.")
+
+
+def _loss_scale(value: Any) -> float | str:
+    if value == "dynamic":
+        return "dynamic"
+    problem = ValueError(f"loss_scale must be 'dynamic' or a positive number, not {value!r}.")
+    try:
+        scale = float(value)
+    except (TypeError, ValueError):
+        raise problem from None
+    if not 0 < scale < math.inf:
+        raise problem
+    return scale

@@ -1,0 +1,125 @@
+"""The loss scale."""
+
+from __future__ import annotations
+
+from typing import Any, Iterable
+
+import torch
+from torch import Tensor
+
+from ...core import gradients
+from ...core.checkpoints import LOWEST_SCALE
+from ...core.messages import say
+
+# While the scale lives on the device, the host looks at it once in this many steps.
+_POLL_EVERY = 100
+
+
+class LossScaler:
+    """A static or dynamic loss scale, with the attribute names of apex's.
+
+    For an optimizer that can skip a step on the device, the scale moves there. Reading it brings it back.
+    """
+
+    device_scale: Tensor | None = None
+
+    def __init__(
+        self,
+        loss_scale: float | str,
+        init_scale: float = 2.0**16,
+        scale_factor: float = 2.0,
+        scale_window: int = 2000,
+        min_loss_scale: float | None = None,
+        max_loss_scale: float = 2.0**24,
+    ) -> None:
+        self.dynamic = loss_scale == "dynamic"
+        self._loss_scale = min(max_loss_scale, init_scale) if self.dynamic else float(loss_scale)
+        self._unskipped = 0
+        self._scale_factor, self._scale_seq_len = scale_factor, scale_window
+        self._min_loss_scale, self._max_loss_scale = min_loss_scale, max_loss_scale
+        self._has_overflow = False
+
+    # Kept in __dict__ under apex's names, so that a scaler that apex pickled opens as one of these.
+    @property
+    def _loss_scale(self) -> float:
+        self._to_host()
+        return vars(self)["_loss_scale"]  # type: ignore[no-any-return]
+
+    @_loss_scale.setter
+    def _loss_scale(self, value: float) -> None:
+        self._to_host()
+        vars(self)["_loss_scale"] = value
+
+    @property
+    def _unskipped(self) -> int:
+        self._to_host()
+        return vars(self)["_unskipped"]  # type: ignore[no-any-return]
+
+    @_unskipped.setter
+    def _unskipped(self, value: int) -> None:
+        self._to_host()
+        vars(self)["_unskipped"] = value
+
+    def loss_scale(self) -> float:
+        return self._loss_scale
+
+    def clear_overflow_state(self) -> None:
+        self._has_overflow = False
+
+    def update_scale(self) -> bool:
+        """Count one backward pass. Returns whether its step must be skipped."""
+        factor = getattr(self, "_scale_factor", 2.0)
+        if self._has_overflow and self.dynamic:
+            self._loss_scale = max(self._loss_scale / factor, self._min_loss_scale or LOWEST_SCALE)
+            self._unskipped = 0
+            return True
+        self._unskipped += 1
+        if self.dynamic and self._unskipped >= self._scale_seq_len:
+            self._loss_scale = min(self._loss_scale * factor, self._max_loss_scale)
+            self._unskipped = 0
+        return False
+
+    def unscale(
+        self,
+        model_grads: Iterable[Tensor],
+        master_grads: Iterable[Tensor],
+        unused_scale: Any = None,
+        models_are_masters: bool = False,
+        scale_override: float | None = None,
+    ) -> None:
+        """Write the unscaled `model_grads` to `master_grads`. apex's own FP16_Optimizer calls this."""
+        check = gradients.OverflowCheck() if self.dynamic else None
+        with torch.no_grad():
+            targets = [new if new is old else new.copy_(old) for old, new in zip(model_grads, master_grads)]
+            gradients.unscale(targets, scale_override or self._loss_scale, check)
+        self._has_overflow = self._has_overflow or (check is not None and check.found())
+
+    def on_device(self, device: torch.device) -> bool:
+        """Move the scale to the device, if the last pass was clean. Returns whether it is there."""
+        if self.device_scale is not None and (self._passes >= _POLL_EVERY or self.device_scale.device != device):
+            self._to_host()
+            return False  # one pass on the host, where an overflow is seen and explained
+        if self.device_scale is None and self.dynamic and 0 < self._unskipped < self._scale_seq_len:
+            self._clean = torch.full((), self._unskipped, dtype=torch.int32, device=device)
+            self._skips = torch.zeros((), dtype=torch.float32, device=device)
+            self._passes: int = 0
+            self.device_scale = torch.full((), self._loss_scale, dtype=torch.float32, device=device)
+        return self.device_scale is not None
+
+    def update_on_device(self, found_inf: Tensor) -> None:
+        if self.device_scale is None:  # the script read the scale during the pass
+            self._has_overflow = bool(found_inf.item())
+            self.update_scale()
+            return
+        factor = self._scale_factor
+        torch._amp_update_scale_(self.device_scale, self._clean, found_inf, factor, 1 / factor, self._scale_seq_len)
+        self.device_scale.clamp_(self._min_loss_scale or LOWEST_SCALE, self._max_loss_scale)
+        self._skips.add_(found_inf)
+        self._passes += 1
+
+    def _to_host(self) -> None:
+        if self.device_scale is not None:
+            scale, clean, skips = torch.stack([self.device_scale, self._clean.float(), self._skips]).tolist()
+            vars(self).update(device_scale=None, _loss_scale=scale, _unskipped=int(clean))
+            if skips:
+                say(f"Gradient overflow.  Skipped {int(skips)} of the last {self._passes} steps, loss scale {scale}")

@@ -1,0 +1,107 @@
+"""`apex.fp16_utils.FP16_Optimizer`, on the masters and the scaling that amp uses."""
+
+from __future__ import annotations
+
+from typing import Any, Callable
+
+import torch
+from torch import Tensor
+
+from ...core import masters, optimizers
+from ...core.distributed import is_local
+from ...core.gradients import OverflowCheck
+from ...core.verdicts import judge
+from ..amp.scaler import LossScaler
+from ..optimizer_wrapper import OptimizerWrapper
+
+
+class FP16_Optimizer(OptimizerWrapper):
+    """Call `optimizer.backward(loss)` in place of `loss.backward()`."""
+
+    def __init__(
+        self,
+        init_optimizer: Any,
+        static_loss_scale: float = 1.0,
+        dynamic_loss_scale: bool = False,
+        dynamic_loss_args: dict[str, Any] | None = None,
+        verbose: bool = True,
+    ) -> None:
+        self.optimizer, self.dynamic_loss_scale, self.verbose = init_optimizer, dynamic_loss_scale, verbose
+        if dynamic_loss_scale:
+            self.loss_scaler = LossScaler("dynamic", **(dynamic_loss_args or {}))
+        else:
+            self.loss_scaler = LossScaler(static_loss_scale)
+        # Whether the last backward pass overflowed. Scripts read it after the step, to hold their scheduler back.
+        self.overflow = False
+        self._stash = optimizers.attach(init_optimizer, keeps_masters=True, exact=False)
+        self._stash.refresh()
+
+    @property
+    def loss_scale(self) -> float:
+        return self.loss_scaler.loss_scale()
+
+    @loss_scale.setter
+    def loss_scale(self, value: float) -> None:
+        self.loss_scaler._loss_scale = value
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith(("fp16_", "fp32_", "all_fp")):
+            return getattr(self._stash, name)
+        raise AttributeError(f"'FP16_Optimizer' object has no attribute {name!r}")
+
+    def zero_grad(self, set_grads_to_None: bool = False) -> None:
+        for tensor in self._stash.weights():
+            if tensor.grad is not None:
+                tensor.grad = None if set_grads_to_None else tensor.grad.detach().zero_()
+        for master in self._stash.masters:
+            master.value.grad = None
+
+    def backward(self, loss: Tensor, update_master_grads: bool = True, retain_graph: bool = False) -> None:
+        self._stash.scaler = self.loss_scaler
+        self._stash.before_backward(self.loss_scale, delayed=not update_master_grads, taken=None)
+        (loss.float() * self.loss_scale).backward(retain_graph=retain_graph)
+        if update_master_grads and not is_local([self._stash]):
+            self.update_master_grads()
+
+    def update_master_grads(self) -> None:
+        if self._stash.params_have_scaled_gradients:
+            check = OverflowCheck() if self.loss_scaler.dynamic else None
+            self._stash.after_backward(check)
+            judge(self.loss_scaler, 0, [self._stash], check, None)
+            self.overflow = self._stash.overflow is not None
+
+    def clip_master_grads(self, max_norm: float, norm_type: float = 2) -> Any:
+        """Returns the norm before clipping, or -1 after an overflow."""
+        self.update_master_grads()
+        params = [param for group in self.param_groups for param in group["params"]]
+        return -1 if self.overflow else torch.nn.utils.clip_grad_norm_(params, max_norm, norm_type)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        self.update_master_grads()
+        return self.optimizer.step() if closure is None else self.optimizer.step(closure)
+
+    def inspect_master_grad_data(self) -> list[list[Any]] | None:
+        return None if self.overflow else [[param.grad for param in group["params"]] for group in self.param_groups]
+
+    def state_dict(self) -> dict[str, Any]:
+        masters.catch_up(self._stash.masters)
+        return {
+            "loss_scaler": self.loss_scaler,
+            "dynamic_loss_scale": self.dynamic_loss_scale,
+            "overflow": self.overflow,
+            "first_closure_call_this_step": True,
+            "optimizer_state_dict": self.optimizer.state_dict(),
+            "fp32_from_fp16": self._stash.fp32_from_fp16_groups,
+        }
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        saved = [value for group in state_dict["fp32_from_fp16"] for value in group]
+        if [value.shape for value in saved] != [master.value.shape for master in self._stash.masters]:
+            raise ValueError("The checkpoint's masters differ from this optimizer's. Build the same model and groups.")
+        self.optimizer.load_state_dict(state_dict["optimizer_state_dict"])
+        self.loss_scaler, self.dynamic_loss_scale = state_dict["loss_scaler"], state_dict["dynamic_loss_scale"]
+        self.overflow = state_dict["overflow"]
+        masters.catch_up(self._stash.masters)
+        for master, value in zip(self._stash.masters, saved):
+            master.value.detach().copy_(value.detach())
+        masters.copy_to_model(self._stash.masters)

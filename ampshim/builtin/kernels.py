@@ -1,0 +1,110 @@
+"""O1's rules as kernels on torch's Autocast dispatch keys.
+
+Below Python, they reach aliases, pickled functions, TorchScript and torch.compile alike.
+"""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from typing import Any, Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from ..core import policies, rnn
+from ..core.compat import NARROW, autocast_dtype
+from ..core.state import run
+from ..rules import RULES, Policy, Rule
+
+_KEYS = {"cuda": "AutocastCUDA", "cpu": "AutocastCPU"}
+# torch's own rules for these stay: they sit below the public ops, where traced graphs call them.
+_BACKEND_PREFIXES = ("_", "cudnn_", "miopen_", "mkldnn_", "convolution")
+
+
+def install(rules: list[Rule]) -> None:
+    """Make the given rules the only policy of autocast, on the level's devices, until the level changes."""
+    library = torch.library.Library("aten", "IMPL")
+    run.patches.on_undo(library._destroy)
+    in_force = {rule.name for rule in rules}
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message=r"(?s).*Overriding a previously registered kernel")
+        for device in run.autocast:
+            key = _KEYS[device]
+            native = _native_kernels(key)
+            covered = set()
+            for rule, name, op in _operators():
+                covered.add(name)
+                if rule.name not in in_force:
+                    library.impl(name, _kernel(None, op, device), key)
+                elif rule.policy is Policy.NATIVE or rule.in_python or _is_idle(rule, device):
+                    covered.discard(name)
+                elif not (name in native and _torch_agrees(rule)):
+                    library.impl(name, _kernel(rule, op, device), key)
+            # torch's CPU and CUDA policies differ from each other and from apex's.
+            for name in native - covered:
+                if not name.startswith(_BACKEND_PREFIXES):
+                    library.impl(name, torch.library.fallthrough_kernel, key)
+
+
+def _torch_agrees(rule: Rule) -> bool:
+    """Where torch has a kernel for one of apex's own rules, it does the same, in C++."""
+    return not rule.added and rule.policy in (Policy.HALF, Policy.FLOAT)
+
+
+def _is_idle(rule: Rule, device: str) -> bool:
+    return rule.added and rule.cpu_lacks and device != "cpu"
+
+
+@functools.lru_cache(maxsize=None)
+def _native_kernels(key: str) -> frozenset[str]:
+    names = torch._C._dispatch_get_registrations_for_dispatch_key(key)
+    return frozenset(name.partition("::")[2] for name in names if name.startswith("aten::"))
+
+
+@functools.lru_cache(maxsize=None)
+def _operators() -> list[tuple[Rule, str, Any]]:
+    return [
+        (rule, name, op) for rule in RULES.values() if rule.policy is not Policy.NATIVE for name, op in _overloads(rule)
+    ]
+
+
+def _overloads(rule: Rule) -> Iterator[tuple[str, Any]]:
+    # In place, an op that only gains accuracy from fp32 has nowhere to keep it.
+    suffixes = ("",) if rule.policy is Policy.FLOAT else ("", "_")
+    for base in [kernel + suffix for kernel in rule.kernels for suffix in suffixes if not kernel.startswith("__")]:
+        packet = getattr(torch.ops.aten, base, None)
+        for overload in packet.overloads() if packet is not None else ():
+            name = base if overload == "default" else f"{base}.{overload}"
+            op = getattr(packet, overload)
+            # TorchScript has overloads of its own, and named tensors do not cross into Python kernels.
+            if torch._C._dispatch_has_kernel(f"aten::{name}") and "name" not in overload.lower():
+                yield name, op
+
+
+def _kernel(rule: Rule | None, op: Any, device: str) -> Callable[..., Any]:
+    """Without a rule, the kernel only shields the op from the rules of the ops that it calls."""
+    keys = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, _KEYS[device]))
+    written = [arg for arg in op._schema.arguments if arg.alias_info is not None and arg.alias_info.is_write]
+    outs = [arg.name for arg in written if arg.kwarg_only]
+    in_place = any(not arg.kwarg_only for arg in written)
+    # apex's own 16-bit rules cast fp32 calls too.
+    always = rule is not None and not rule.added and rule.policy in policies.PRODUCTS and not written
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        with torch._C._ExcludeDispatchKeyGuard(keys):
+            if rule is None:
+                return op(*args, **kwargs)
+            half = autocast_dtype(device)
+            if always and args[0].dtype is not torch.float64:
+                return op(*_narrow(rule, args, half), **kwargs)
+            return policies.apply(rule, op, args, kwargs, half=half, in_place=in_place, outs=outs)
+
+    return kernel
+
+
+def _narrow(rule: Rule, args: tuple[Any, ...], half: torch.dtype) -> list[Any]:
+    if rule.policy is Policy.RNN:
+        return rnn.cast_arguments(rule.name, args, half)
+    sources = NARROW | {torch.float32}
+    return [arg.to(half) if isinstance(arg, Tensor) and arg.dtype in sources else arg for arg in args]

@@ -1,0 +1,54 @@
+"""Switching the built-in engine's casts on and off."""
+
+from __future__ import annotations
+
+from typing import Any, Iterable
+
+import torch
+
+from ..core import casting, guards, registry, weight_cache
+from ..core.regions import follow_level
+from ..core.state import installation, run
+from ..rules import Policy, Rule
+from . import ambient, kernels, registries
+
+# (owner, name) -> policy, for amp.register_*_function. They outlast a second initialize.
+registered: dict[tuple[int, str], tuple[Any, Policy]] = {}
+
+
+def start(dtype: torch.dtype | None, *, everywhere: bool, on_cpu: bool) -> None:
+    """Put a level in force. `everywhere` is O1's way: casts on every call, whichever model makes it."""
+    stop()
+    if dtype is None:
+        return
+    run.dtype, run.ambient, run.casts_cpu = dtype, everywhere, on_cpu
+    listed = registry.read(registries.MODULES) if everywhere else registries.BASELINE
+    edits = registry.Edits.between(registries.BASELINE, listed)
+    rules = edits.rules_in_force(added="rules" not in installation.skipped)
+    if everywhere:
+        run.autocast = ("cuda", "cpu") if on_cpu else ("cuda",)
+        kernels.install(rules)
+        ambient.spare_backward(run.patches)
+        if "cpu" not in edits.removed:
+            ambient.widen_on_transfer(run.patches)
+    guards.install(_guarded(rules))
+    for entry in edits.inserted:
+        owner, name = entry.place()
+        if callable(getattr(owner, name, None)):
+            casting.register(owner, name, registry.LISTS[entry.list])
+    for (_, name), (owner, policy) in registered.items():
+        casting.register(owner, name, policy)
+    run.epoch += 1
+    follow_level()
+
+
+def stop() -> None:
+    run.stop()
+    weight_cache.clear()
+    follow_level()
+
+
+def _guarded(rules: Iterable[Rule]) -> list[Rule]:
+    if run.ambient:
+        return [rule for rule in rules if rule.in_python or rule.sparse]
+    return [rule for rule in rules if guards.needs_guard(rule) and "rules" not in installation.skipped]

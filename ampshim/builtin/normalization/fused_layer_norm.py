@@ -1,0 +1,184 @@
+"""apex's layer norms, on torch's ops.
+
+Hugging Face's T5 and BERT swap their own norms for these wherever they import, so the results are theirs bit
+for bit. `memory_efficient` changes only what apex keeps for backward, and is accepted without effect.
+"""
+
+# No postponed annotations: TorchScript reads these.
+import numbers
+from typing import TYPE_CHECKING, Any, List, Optional
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+__all__ = [
+    "FusedLayerNorm",
+    "FusedLayerNormAffineFunction",
+    "FusedLayerNormFunction",
+    "FusedRMSNorm",
+    "FusedRMSNormAffineFunction",
+    "FusedRMSNormFunction",
+    "MixedFusedLayerNorm",
+    "MixedFusedRMSNorm",
+    "fused_layer_norm",
+    "fused_layer_norm_affine",
+    "fused_rms_norm",
+    "fused_rms_norm_affine",
+    "manual_rms_norm",
+    "mixed_dtype_fused_layer_norm_affine",
+    "mixed_dtype_fused_rms_norm_affine",
+]
+
+
+def fused_layer_norm_affine(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    normalized_shape: List[int],
+    eps: float = 1e-6,
+    memory_efficient: bool = False,
+) -> Tensor:
+    if input.dtype == weight.dtype:
+        return F.layer_norm(input, normalized_shape, weight, bias, eps)
+    dtype = torch.promote_types(input.dtype, weight.dtype)
+    return F.layer_norm(input.to(dtype), normalized_shape, weight.to(dtype), bias.to(dtype), eps)
+
+
+def fused_layer_norm(
+    input: Tensor, normalized_shape: List[int], eps: float = 1e-6, memory_efficient: bool = False
+) -> Tensor:
+    return F.layer_norm(input, normalized_shape, None, None, eps)
+
+
+def mixed_dtype_fused_layer_norm_affine(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    normalized_shape: List[int],
+    eps: float = 1e-6,
+    memory_efficient: bool = False,
+) -> Tensor:
+    return fused_layer_norm_affine(input, weight, bias, normalized_shape, eps).to(weight.dtype)
+
+
+def manual_rms_norm(input: Tensor, normalized_shape: List[int], weight: Optional[Tensor], eps: float) -> Tensor:
+    count = len(normalized_shape)
+    if list(input.shape[-count:]) != list(normalized_shape):
+        raise RuntimeError(f"The input's last dimensions must be {list(normalized_shape)}, but it is {input.shape}.")
+    wide = input if input.dtype == torch.float64 else input.float()
+    mean_square = wide.pow(2).mean([-1 - dim for dim in range(count)], keepdim=True)
+    normalized = input * torch.rsqrt(mean_square + eps)
+    if weight is None:
+        return normalized.to(input.dtype)
+    return weight * (normalized.to(weight.dtype) if weight.element_size() == 2 else normalized)
+
+
+def fused_rms_norm_affine(
+    input: Tensor, weight: Tensor, normalized_shape: List[int], eps: float = 1e-6, memory_efficient: bool = False
+) -> Tensor:
+    return manual_rms_norm(input, normalized_shape, weight, eps)
+
+
+def fused_rms_norm(
+    input: Tensor, normalized_shape: List[int], eps: float = 1e-6, memory_efficient: bool = False
+) -> Tensor:
+    return manual_rms_norm(input, normalized_shape, None, eps)
+
+
+def mixed_dtype_fused_rms_norm_affine(
+    input: Tensor, weight: Tensor, normalized_shape: List[int], eps: float = 1e-6, memory_efficient: bool = False
+) -> Tensor:
+    return manual_rms_norm(input, normalized_shape, weight, eps).to(weight.dtype)
+
+
+# Scripts call apex's autograd functions as `Function.apply(...)`. Autograd needs no help with these.
+class FusedLayerNormAffineFunction:
+    apply = staticmethod(fused_layer_norm_affine)
+
+
+class FusedLayerNormFunction:
+    apply = staticmethod(fused_layer_norm)
+
+
+class FusedRMSNormAffineFunction:
+    apply = staticmethod(fused_rms_norm_affine)
+
+
+class FusedRMSNormFunction:
+    apply = staticmethod(fused_rms_norm)
+
+
+class _Norm(nn.Module):
+    _parameter_names: Any = ("weight",)
+    if TYPE_CHECKING:
+        weight: Any
+        bias: Any
+
+    def __init__(
+        self, normalized_shape: Any, eps: float = 1e-5, elementwise_affine: bool = True, memory_efficient: bool = False
+    ) -> None:
+        super().__init__()
+        single = isinstance(normalized_shape, numbers.Integral)
+        self.normalized_shape: Any = torch.Size([normalized_shape] if single else normalized_shape)
+        self.eps, self.elementwise_affine, self.memory_efficient = eps, elementwise_affine, memory_efficient
+        for name in self._parameter_names:
+            self.register_parameter(
+                name, nn.Parameter(torch.empty(self.normalized_shape)) if elementwise_affine else None
+            )
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        for name, param in self.named_parameters(recurse=False):
+            if name in self._parameter_names:
+                nn.init.constant_(param, 1.0 if name == "weight" else 0.0)
+
+    def extra_repr(self) -> str:
+        return f"{self.normalized_shape}, eps={self.eps}, elementwise_affine={self.elementwise_affine}"
+
+
+class FusedLayerNorm(_Norm):
+    _parameter_names = ("weight", "bias")
+
+    def forward(self, input: Tensor) -> Tensor:
+        if self.weight is None:
+            return fused_layer_norm(input, self.normalized_shape, self.eps)
+        return fused_layer_norm_affine(input, self.weight, self.bias, self.normalized_shape, self.eps)
+
+
+class FusedRMSNorm(_Norm):
+    def forward(self, input: Tensor) -> Tensor:
+        return manual_rms_norm(input, self.normalized_shape, self.weight, self.eps)
+
+
+def _require_affine(kwargs: Any) -> None:
+    if not kwargs.pop("elementwise_affine", True):
+        raise RuntimeError("A mixed norm takes its dtype from its weight, so elementwise_affine must be True.")
+    if kwargs:
+        raise TypeError(f"Unexpected arguments: {', '.join(kwargs)}.")
+
+
+class MixedFusedLayerNorm(FusedLayerNorm):
+    """Its output has the dtype of its weight."""
+
+    def __init__(
+        self, normalized_shape: Any, eps: float = 1e-5, *, memory_efficient: bool = False, **kwargs: Any
+    ) -> None:
+        _require_affine(kwargs)
+        super().__init__(normalized_shape, eps, True, memory_efficient)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return mixed_dtype_fused_layer_norm_affine(input, self.weight, self.bias, self.normalized_shape, self.eps)
+
+
+class MixedFusedRMSNorm(FusedRMSNorm):
+    """Its output has the dtype of its weight."""
+
+    def __init__(
+        self, normalized_shape: Any, eps: float = 1e-5, *, memory_efficient: bool = False, **kwargs: Any
+    ) -> None:
+        _require_affine(kwargs)
+        super().__init__(normalized_shape, eps, True, memory_efficient)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return mixed_dtype_fused_rms_norm_affine(input, self.weight, self.normalized_shape, self.eps)

@@ -1,0 +1,88 @@
+"""`FusedAdam`. Unlike torch's Adam, its weight decay is decoupled by default, and it counts steps per group."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Callable
+
+import torch
+
+from . import base
+
+__all__ = ["FusedAdam"]
+
+
+class FusedAdam(base.ForeachOptimizer):
+    """`max_grad_norm` or `eps_inside_sqrt` select the FusedAdam of 2019, whose arithmetic differs a little."""
+
+    def __init__(
+        self,
+        params: Any,
+        lr: float = 1e-3,
+        bias_correction: bool = True,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        adam_w_mode: bool = True,
+        weight_decay: float = 0.0,
+        amsgrad: bool = False,
+        set_grad_none: bool = True,
+        capturable: bool = False,
+        master_weights: bool = False,
+        *,
+        max_grad_norm: float | None = None,
+        eps_inside_sqrt: bool | None = None,
+    ) -> None:
+        base.refuse_amsgrad(amsgrad, "FusedAdam")
+        if capturable or master_weights:
+            raise RuntimeError(
+                "ampshim's FusedAdam has no capturable or master_weights mode. Use opt_level='O2' for masters, "
+                "or torch.optim.AdamW(fused=True, capturable=True) for CUDA graphs."
+            )
+        defaults = {
+            "lr": lr,
+            "bias_correction": bias_correction,
+            "betas": betas,
+            "eps": eps,
+            "weight_decay": weight_decay,
+        }
+        if max_grad_norm is not None or eps_inside_sqrt is not None:
+            defaults["max_grad_norm"] = max_grad_norm or 0.0
+        super().__init__(params, defaults)
+        self.adam_w_mode, self.set_grad_none = int(bool(adam_w_mode)), set_grad_none
+        self.eps_inside_sqrt = bool(eps_inside_sqrt)
+
+    def step(self, closure: Callable[[], Any] | None = None, **old: Any) -> Any:  # type: ignore[override]
+        given = [name for name, value in old.items() if value is not None]
+        if given:
+            raise RuntimeError(f"FusedAdam.step takes no {', '.join(given)}. Use FP16_Optimizer or amp for scaling.")
+        return super().step(closure)
+
+    def _update(self) -> None:
+        for group in self.param_groups:
+            if not group["params"]:
+                continue
+            first_correction, second_correction = base.count_step(group)
+            lr, decay = group["lr"], group["weight_decay"]
+            clip = self._clip(group)
+            if "max_grad_norm" in group:  # 2019: both corrections go into the step size
+                lr, first_correction, second_correction = lr * math.sqrt(second_correction) / first_correction, 1, 1
+            for batch in base.batches(group):
+                grads = batch.grads if clip is None else torch._foreach_div(batch.grads, clip.to(batch.grads[0].device))
+                if not self.adam_w_mode:
+                    grads = base.with_decay(grads, batch.values, decay)
+                first, second = self._moments(batch, "exp_avg"), self._moments(batch, "exp_avg_sq")
+                base.update_moments(first, second, grads, group["betas"], 1 - group["betas"][0])
+                if self.eps_inside_sqrt:
+                    below = list(torch._foreach_sqrt(torch._foreach_add(second, group["eps"])))
+                else:
+                    below = base.denominators(second, second_correction, group["eps"])
+                if self.adam_w_mode and decay:
+                    torch._foreach_mul_(batch.values, 1 - lr * decay)
+                torch._foreach_addcdiv_(batch.values, first, below, value=-lr / first_correction)
+
+    @staticmethod
+    def _clip(group: dict[str, Any]) -> Any:
+        grads = base.gradients(group)
+        if not grads or group.get("max_grad_norm", 0) <= 0:
+            return None
+        return ((base.total_norm(grads) + 1e-6) / group["max_grad_norm"]).clamp(min=1)

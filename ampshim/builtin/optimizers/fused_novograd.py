@@ -1,0 +1,92 @@
+"""`FusedNovoGrad`: momentum, divided by a running norm of each weight's whole gradient."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...core.compat import NARROW
+from . import base
+
+__all__ = ["FusedNovoGrad"]
+
+
+class FusedNovoGrad(base.ForeachOptimizer):
+    def __init__(
+        self,
+        params: Any,
+        lr: float = 1e-3,
+        bias_correction: bool = True,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        amsgrad: bool = False,
+        reg_inside_moment: bool = False,
+        grad_averaging: bool = True,
+        norm_type: int = 2,
+        init_zero: bool = False,
+        set_grad_none: bool = True,
+    ) -> None:
+        base.refuse_amsgrad(amsgrad, "FusedNovoGrad")
+        defaults = {
+            "lr": lr,
+            "bias_correction": bias_correction,
+            "betas": betas,
+            "eps": eps,
+            "weight_decay": weight_decay,
+        }
+        super().__init__(
+            params, {**defaults, "grad_averaging": grad_averaging, "norm_type": norm_type, "init_zero": init_zero}
+        )
+        if any(group["norm_type"] not in (0, 2) for group in self.param_groups):
+            raise RuntimeError("FusedNovoGrad's norm_type must be 2, for the L2 norm, or 0, for the maximum.")
+        self.moment_mode, self.set_grad_none = 0 if reg_inside_moment else 1, set_grad_none
+
+    def _update(self) -> None:
+        for group in self.param_groups:
+            running = self._running_norms(group)
+            first_correction, second_correction = base.count_step(group)
+            decay, beta = group["weight_decay"], group["betas"][0]
+            inside = self.moment_mode == 0
+            for batch in base.batches(group):
+                norms = torch.stack([running[id(param)] for param in batch.params]).to(batch.values[0])
+                below = (norms / math.sqrt(second_correction) + group["eps"]).unbind()
+                grads = (
+                    base.with_decay(torch._foreach_div(batch.grads, below), batch.values, decay)
+                    if inside
+                    else batch.grads
+                )
+                first = self._moments(batch, "exp_avg")
+                torch._foreach_mul_(first, beta)
+                torch._foreach_add_(first, grads, alpha=1 - beta if group["grad_averaging"] else 1.0)
+                updates: Any = torch._foreach_div(first, first_correction)
+                if not inside:
+                    updates = base.with_decay(torch._foreach_div(updates, below), batch.values, decay)
+                torch._foreach_add_(batch.values, updates, alpha=-group["lr"])
+
+    @staticmethod
+    def _running_norms(group: dict[str, Any]) -> dict[int, Tensor]:
+        """Update the norms, which apex's checkpoints keep in two vectors: for 16-bit weights, and for the others."""
+        active = [param for param in group["params"] if param.grad is not None]
+        if not active:
+            return {}
+        kinds = [[param for param in active if (param.dtype in NARROW) is narrow] for narrow in (True, False)]
+        order, beta = 2 if group["norm_type"] == 2 else math.inf, group["betas"][1]
+        earlier, vectors = group.get("exp_avg_sq"), []
+        if earlier is not None and [len(vector) for vector in earlier] != [len(params) for params in kinds]:
+            raise RuntimeError(
+                "FusedNovoGrad needs the same weights to have gradients at every step. "
+                "Put those that are frozen for a time, or used only at times, in groups of their own."
+            )
+        for index, params in enumerate(kinds):
+            grads = [param.grad.float() if param.dtype in NARROW else param.grad for param in params]
+            found = [norm.to(active[0].device) for norm in torch._foreach_norm(grads, order)] if grads else []
+            norms = torch.stack(found) if found else torch.zeros(0, device=active[0].device)
+            old = earlier[index].to(norms) if earlier is not None else norms * (not group["init_zero"])
+            blended = beta * old**2 + (1 - beta) * norms**2 if order == 2 else beta * old + (1 - beta) * norms
+            vectors.append(blended.sqrt() if order == 2 else blended)
+        group["exp_avg_sq"] = vectors
+        return {id(param): norm for params, vector in zip(kinds, vectors) for param, norm in zip(params, vector)}

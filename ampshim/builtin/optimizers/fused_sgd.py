@@ -1,0 +1,63 @@
+"""`FusedSGD`: torch's SGD, with the choice of adding weight decay after momentum."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from . import base
+
+__all__ = ["FusedSGD"]
+
+
+class FusedSGD(base.ForeachOptimizer):
+    """`materialize_master_grads` changes only apex's use of memory. Here the masters always get gradients."""
+
+    def __init__(
+        self,
+        params: Any,
+        lr: float | None = None,
+        momentum: float = 0,
+        dampening: float = 0,
+        weight_decay: float = 0,
+        nesterov: bool = False,
+        wd_after_momentum: bool = False,
+        materialize_master_grads: bool = True,
+        set_grad_none: bool = False,
+    ) -> None:
+        defaults = {
+            "lr": lr,
+            "momentum": momentum,
+            "dampening": dampening,
+            "weight_decay": weight_decay,
+            "nesterov": nesterov,
+        }
+        for name in ("lr", "momentum", "weight_decay"):
+            if (defaults[name] or 0) < 0:
+                raise ValueError(f"Invalid {name}: {defaults[name]}. It must not be negative.")
+        if nesterov and (momentum <= 0 or dampening != 0):
+            raise ValueError("Nesterov momentum needs momentum above 0, and dampening of 0.")
+        super().__init__(params, defaults)
+        if any(group["lr"] is None for group in self.param_groups):
+            raise ValueError("FusedSGD has no default learning rate. Pass lr, or give each group one.")
+        self.wd_after_momentum, self.set_grad_none = wd_after_momentum, set_grad_none
+        self.materialize_master_grads = materialize_master_grads
+
+    def _update(self) -> None:
+        for group in self.param_groups:
+            momentum, decay = group["momentum"], group["weight_decay"]
+            for batch in base.batches(group):
+                steps = base.with_decay(batch.grads, batch.values, 0 if self.wd_after_momentum else decay)
+                if momentum:
+                    fresh = [self.state[param].get("momentum_buffer") is None for param in batch.params]
+                    buffers = self._moments(batch, "momentum_buffer")
+                    torch._foreach_mul_(buffers, momentum)
+                    torch._foreach_add_(buffers, steps, alpha=1 - group["dampening"])
+                    # A buffer starts as the gradient itself, undamped.
+                    for buffer, step, is_fresh in zip(buffers, steps, fresh):
+                        if is_fresh:
+                            buffer.copy_(step)
+                    steps = base.with_decay(steps, buffers, momentum) if group["nesterov"] else buffers
+                steps = base.with_decay(steps, batch.values, decay if self.wd_after_momentum else 0)
+                torch._foreach_add_(batch.values, steps, alpha=-group["lr"])

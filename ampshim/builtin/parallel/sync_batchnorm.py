@@ -1,0 +1,115 @@
+"""Batch norm with statistics from all ranks."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from ...core.compat import NARROW
+
+__all__ = ["SyncBatchNorm"]
+
+
+class SyncBatchNorm(_BatchNorm):
+    """torch's synchronized kernels on a GPU, and the same arithmetic from plain ops on a CPU.
+
+    It is no subclass of torch's, which torch's DDP refuses on a CPU. `channel_last` means that the channels are
+    the input's last dimension. `z` is added to the result, before the ReLU of `fuse_relu`.
+    """
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        process_group: Any = None,
+        channel_last: bool = False,
+        fuse_relu: bool = False,
+    ) -> None:
+        super().__init__(num_features, eps, momentum, affine, track_running_stats)
+        self.process_group, self.channel_last, self.fuse_relu = process_group, channel_last, fuse_relu
+
+    _check_input_dim = nn.SyncBatchNorm._check_input_dim
+    _check_non_zero_input_channels = nn.SyncBatchNorm._check_non_zero_input_channels
+
+    def _specify_process_group(self, process_group: Any) -> None:
+        self.process_group = process_group
+
+    def _specify_channel_last(self, channel_last: bool) -> None:
+        self.channel_last = channel_last
+
+    def forward(self, input: Tensor, z: Tensor | None = None) -> Tensor:
+        batch = input.movedim(-1, 1) if self.channel_last else input
+        if not (self.training and dist.is_initialized() and dist.get_world_size(self.process_group) > 1):
+            result = super().forward(batch)
+        elif batch.device.type == "cpu":
+            result = self._normalize_across_ranks(batch)
+        else:
+            result = nn.SyncBatchNorm.forward(self, batch)  # type: ignore[arg-type]
+        result = result.movedim(1, -1) if self.channel_last else result
+        result = result if z is None else result + z
+        return result.relu() if self.fuse_relu else result
+
+    def _normalize_across_ranks(self, input: Tensor) -> Tensor:
+        self._check_input_dim(input)
+        batch = input.float() if input.dtype in NARROW else input
+        dims, shape = [0, *range(2, batch.dim())], [1, -1] + [1] * (batch.dim() - 2)
+        count = batch.new_full((1,), batch.numel() // batch.shape[1])
+        totals = _SumAcrossRanks.apply(torch.cat([batch.sum(dims), count]), self.process_group)
+        count = totals[-1].detach()
+        mean = totals[:-1] / count
+        centered = batch - mean.view(shape)
+        variance = _SumAcrossRanks.apply(centered.square().sum(dims), self.process_group) / count
+        if self.track_running_stats:
+            self._track(mean.detach(), variance.detach() * count / (count - 1))
+        result = centered * torch.rsqrt(variance + self.eps).view(shape)
+        if self.affine:
+            result = result * self.weight.view(shape) + self.bias.view(shape)
+        return result.to(input.dtype)  # type: ignore[no-any-return]
+
+    def _track(self, mean: Tensor, variance: Tensor) -> None:
+        assert self.num_batches_tracked is not None and self.running_mean is not None and self.running_var is not None
+        self.num_batches_tracked.add_(1)
+        share = 1 / float(self.num_batches_tracked) if self.momentum is None else self.momentum
+        self.running_mean.lerp_(mean.to(self.running_mean.dtype), share)
+        self.running_var.lerp_(variance.to(self.running_var.dtype), share)
+
+
+class _SumAcrossRanks(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, tensor: Tensor, group: Any) -> Tensor:
+        context.group, total = group, tensor.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total, group=group)
+        return total
+
+    @staticmethod
+    def backward(context: Any, grad: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+        return _SumAcrossRanks.apply(grad, context.group), None
+
+
+def convert_syncbn_model(module: nn.Module, process_group: Any = None, channel_last: bool = False) -> nn.Module:
+    """Replace every batch norm with a SyncBatchNorm that has the same weights, so an optimizer keeps them."""
+    converted = module
+    if isinstance(module, _BatchNorm):
+        options = module.eps, module.momentum, module.affine, module.track_running_stats
+        converted = SyncBatchNorm(module.num_features, *options, process_group, channel_last).train(module.training)
+        for name in ("weight", "bias", "running_mean", "running_var", "num_batches_tracked"):
+            setattr(converted, name, getattr(module, name))
+    for name, child in module.named_children():
+        converted.add_module(name, convert_syncbn_model(child, process_group, channel_last))
+    return converted
+
+
+def create_syncbn_process_group(group_size: int) -> Any:
+    """Split the ranks into runs of `group_size`, and return this rank's group. 0 stands for all ranks."""
+    if group_size == 0:
+        return None
+    if group_size < 0 or dist.get_world_size() % group_size:
+        raise ValueError(f"group_size must divide the {dist.get_world_size()} ranks evenly, and {group_size} does not.")
+    return dist.new_subgroups(group_size)[0]
