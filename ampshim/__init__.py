@@ -1,0 +1,46 @@
+"""Run scripts written for apex.amp unchanged, correctly and fast, with the apex you have or with none.
+
+    import ampshim
+    ampshim.install()
+
+Importing this package changes nothing, and imports no torch.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from .installation import install, status, uninstall
+from .report import Status
+
+if TYPE_CHECKING:
+    from contextlib import _GeneratorContextManager
+
+    from .diagnose.verdicts import Explanation
+
+__version__ = "0.1.0"
+__all__ = ["Status", "explain", "fp32", "install", "status", "uninstall"]
+
+
+def fp32() -> _GeneratorContextManager[None]:
+    """A context manager and decorator inside which matmuls, convolutions and RNNs compute in fp32.
+
+    It holds at every opt level and with 16-bit weights too, for the calling thread.
+    """
+    from .core.fp32 import fp32 as region
+
+    return region()
+
+
+def explain(
+    subject: Any, batch: Any = None, *, model: Any = None, optimizer: Any = None, steps: int = 5, device: Any = None
+) -> Explanation:
+    """Measure whether mixed precision speeds training up here, and if not, why. Print the result to read it.
+
+    `subject` is a model, with a `batch` for it, or a function that runs one training step. For a function,
+    `model` gives the layers their names. `device` describes other hardware to judge by. Models, optimizers,
+    random state and amp's state are left as they were.
+    """
+    from .diagnose.explain import explain as measure
+
+    return measure(subject, batch, model=model, optimizer=optimizer, steps=steps, device=device)

@@ -1,0 +1,1 @@
+"""doctor, explain, and the report on overflows."""

@@ -1,0 +1,45 @@
+"""Replacing the closures and hooks that apex leaves on a model."""
+
+from __future__ import annotations
+
+from typing import Any, Callable
+
+import torch
+
+from ..core import arguments, state_dicts
+from ..core.compat import NARROW
+from ..core.forward import cast_forward, own_forward
+from ..patching import Patches
+from .apex_modules import amp, by_name
+
+
+def apply(patches: Patches) -> None:
+    patches.wrap(amp("frontend"), "_initialize", _initialize)
+
+
+def _initialize(call: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
+    given = by_name(call, args, kwargs)
+    models = arguments.model_list(given["models"])
+    forwards = [own_forward(model) for model in models]
+    result = call(*args, **kwargs)
+    dtype = given["properties"].cast_model_type or None
+    outputs = given["cast_model_outputs"] or (dtype and torch.float32)
+    for model, forward in zip(models, forwards):
+        if outputs is not None:
+            cast_forward(model, forward, dtype, outputs)
+        if _remove_hooks(model) and dtype in NARROW:
+            state_dicts.hook(model)
+    return result
+
+
+def _remove_hooks(model: torch.nn.Module) -> bool:
+    """Returns whether there were any: the apex of 2019 saves 16-bit weights as they are."""
+    found = [
+        (module._state_dict_hooks, key)
+        for module in model.modules()
+        for key, hook in module._state_dict_hooks.items()
+        if type(hook).__name__ == "O2StateDictHook"
+    ]
+    for hooks, key in found:
+        del hooks[key]
+    return bool(found)

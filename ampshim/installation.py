@@ -1,0 +1,73 @@
+"""`install`, `uninstall` and `status`. Torch is imported only once `install` is called."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from typing import Any, Iterable
+
+from .report import Status
+from .settings import Settings
+
+_lock = threading.RLock()
+_status = Status()
+
+
+def install(engine: str = "auto", *, dtype: Any = None, skip: str | Iterable[str] = ()) -> Status:
+    """Repair the installed `apex.amp`, or supply one. Call it before `amp.initialize`.
+
+    `engine` is "apex", "builtin" or "auto". `dtype="bfloat16"` runs O1 to O3 in bf16. `skip` names fixes to
+    leave out, as `status()` lists them. A second call is harmless, and a call that fails changes nothing.
+    """
+    global _status
+    with _lock:
+        settings = Settings.resolve(engine, dtype, skip)
+        from . import engines
+
+        engines.check_fix_names(settings.skip)
+        if _status.installed:
+            _check_same(settings)
+            return _status
+        waiting = _launchers()
+        for launcher in waiting:
+            launcher.ampshim_armed = False
+        try:
+            _status = engines.start(settings)
+        except BaseException:
+            engines.stop()
+            for launcher in waiting:
+                launcher.ampshim_armed = True
+            raise
+        return _status
+
+
+def uninstall() -> None:
+    """Put back all that `install` and `amp.initialize` changed in torch and apex. Models keep their dtype."""
+    global _status
+    with _lock:
+        for launcher in _launchers():
+            launcher.ampshim_armed = False
+        if _status.installed:
+            from . import engines
+
+            engines.stop()
+            _status = Status()
+
+
+def status() -> Status:
+    """The engine and why it was picked, and whether each fix is applied, not needed or skipped."""
+    return install() if _launchers() else _status
+
+
+def _launchers() -> list[Any]:
+    """The hook by which `ampshim run` installs at the first `import apex`, if it has not fired yet."""
+    return [finder for finder in sys.meta_path if getattr(finder, "ampshim_armed", False)]
+
+
+def _check_same(settings: Settings) -> None:
+    skipped = {name for name, state in _status.fixes.items() if state == "skipped"}
+    if settings.engine not in ("auto", _status.engine) or settings.dtype != _status.dtype or settings.skip != skipped:
+        raise RuntimeError(
+            f"ampshim is already installed with engine={_status.engine!r}, dtype={_status.dtype!r} and "
+            f"skip={sorted(skipped)}. Call ampshim.uninstall() before installing it with other settings."
+        )
