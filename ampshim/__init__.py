@@ -41,6 +41,9 @@ def explain(
     `model` gives the layers their names. `device` describes other hardware to judge by. Models, optimizers,
     random state and amp's state are left as they were.
     """
+    from .diagnose import require_modern_torch
+
+    require_modern_torch()
     from .diagnose.explain import explain as measure
 
     return measure(subject, batch, model=model, optimizer=optimizer, steps=steps, device=device)

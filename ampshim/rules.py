@@ -131,7 +131,7 @@ _ADDED = [
     *_rules(Policy.ALWAYS_FLOAT, _NO_KERNEL, """
         cholesky cholesky_inverse cholesky_solve det geqrf inverse logdet lu=_lu_with_info lu_solve lu_unpack
         matrix_exp matrix_power nuclear_norm orgqr ormqr pinverse qr slogdet svd triangular_solve vander
-        cdist pdist histogram histogramdd quantile nanquantile"""),
+        cdist pdist logcumsumexp histogram histogramdd quantile nanquantile"""),
     *_rules(Policy.ALWAYS_FLOAT, _NO_KERNEL, "pca_lowrank svd_lowrank", in_python=True),
     *_rules(Policy.ALWAYS_FLOAT, "CUDA has no fp16 kernel for it.", "angle histc igamma igammac"),
     *_rules(Policy.FLOAT, _RANGE + " The spectral and nuclear norms run in fp32 at every level.",
@@ -140,12 +140,12 @@ _ADDED = [
     *_rules(Policy.ALWAYS_FLOAT, _NO_KERNEL, """
         airy_ai bessel_j0 bessel_j1 bessel_y0 bessel_y1 chebyshev_polynomial_t chebyshev_polynomial_u
         chebyshev_polynomial_v chebyshev_polynomial_w erfcx gammainc gammaincc hermite_polynomial_h
-        hermite_polynomial_he laguerre_polynomial_l legendre_polynomial_p log_ndtr modified_bessel_i0
+        hermite_polynomial_he i1 i1e laguerre_polynomial_l legendre_polynomial_p log_ndtr modified_bessel_i0
         modified_bessel_i1 modified_bessel_k0 modified_bessel_k1 ndtri scaled_modified_bessel_k0
         scaled_modified_bessel_k1 shifted_chebyshev_polynomial_t shifted_chebyshev_polynomial_u
         shifted_chebyshev_polynomial_v shifted_chebyshev_polynomial_w spherical_bessel_j0 zeta""", prefix="special."),
     *_rules(Policy.FLOAT, _RANGE, """
-        digamma entr erf erfc erfinv exp2 expit expm1 gammaln i0 i0e i1 i1e log1p log_softmax logit logsumexp
+        digamma entr erf erfc erfinv exp2 expit expm1 gammaln i0 i0e log1p log_softmax logit logsumexp
         multigammaln ndtr polygamma psi round sinc softmax xlog1py xlogy""", prefix="special.", strict=False),
     *_rules(Policy.ALWAYS_FLOAT, "Sparse kernels mostly lack 16 bits.", """
         sparse.addmm=_sparse_addmm sparse.mm=_sparse_mm sparse.sampled_addmm sparse.sum=_sparse_sum

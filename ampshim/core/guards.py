@@ -19,7 +19,7 @@ from ..rules import Policy, Rule
 from . import policies, rnn
 from .compat import HAS_FUNCTION_MODE, HAS_PATCHABLE_VF
 from .containers import float_dtypes, has_sparse
-from .regions import autocast_off
+from .regions import uncast
 from .state import Region, run, thread
 from .wrappers import lookup, replace
 
@@ -121,7 +121,7 @@ def _guard(rule: Rule, function: Callable[..., Any], in_place: bool, only_in_fp3
     in_full = rule.added or rule.in_python
     alone = rule.policy in _ACT_ALONE or rule.cpu_lacks or rule.name.startswith("linalg.") or (ambient and in_full)
     alone = alone or not HAS_FUNCTION_MODE
-    sparse = rule.sparse
+    sparse, composite = rule.sparse, rule.in_python and rule.policy is Policy.ALWAYS_FLOAT
 
     def guarded(*args: Any, **kwargs: Any) -> Any:
         if not alone:
@@ -133,8 +133,9 @@ def _guard(rule: Rule, function: Callable[..., Any], in_place: bool, only_in_fp3
             if only_in_fp32 or run.dtype is None or (run.ambient and region is Region.UNCAST):
                 return function(*args, **kwargs)
         half = run.dtype if run.ambient and in_full and region is Region.NORMAL else None
-        if run.autocast and (has_sparse(args) or rule.policy is Policy.ALWAYS_FLOAT):
-            with autocast_off(run.autocast):
+        # O1 would narrow the matmuls inside these again.
+        if run.ambient and (composite or (sparse and has_sparse(args))):
+            with uncast():
                 return policies.apply(rule, function, args, kwargs, half=half, in_place=in_place)
         return policies.apply(rule, function, args, kwargs, half=half, in_place=in_place)
 

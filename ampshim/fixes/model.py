@@ -27,19 +27,14 @@ def _initialize(call: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any
     for model, forward in zip(models, forwards):
         if outputs is not None:
             cast_forward(model, forward, dtype, outputs)
-        if _remove_hooks(model) and dtype in NARROW:
+        _remove_hooks(model)
+        if dtype in NARROW:
             state_dicts.hook(model)
     return result
 
 
-def _remove_hooks(model: torch.nn.Module) -> bool:
-    """Returns whether there were any: the apex of 2019 saves 16-bit weights as they are."""
-    found = [
-        (module._state_dict_hooks, key)
-        for module in model.modules()
-        for key, hook in module._state_dict_hooks.items()
-        if type(hook).__name__ == "O2StateDictHook"
-    ]
-    for hooks, key in found:
-        del hooks[key]
-    return bool(found)
+def _remove_hooks(model: torch.nn.Module) -> None:
+    for module in model.modules():
+        hooks = module._state_dict_hooks
+        for key in [key for key, hook in hooks.items() if type(hook).__name__ == "O2StateDictHook"]:
+            del hooks[key]

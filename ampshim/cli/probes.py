@@ -1,0 +1,57 @@
+"""The parts of `doctor` that import torch or apex. Each runs as a program, because a broken apex can crash Python.
+
+python -m ampshim.cli.probes NAME
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import sys
+from typing import Any, Callable
+
+from ..installation import install
+
+
+def system() -> dict[str, Any]:
+    import torch
+    import wrapt
+
+    from ..core import hardware
+
+    return {
+        "torch": str(torch.__version__),
+        "wrapt": wrapt.__version__,
+        "cuda": torch.version.cuda or getattr(torch.version, "hip", None),
+        "cudnn": torch.backends.cudnn.version() if torch.backends.cudnn.is_available() else None,
+        "device": dataclasses.asdict(hardware.describe(hardware.default_device())),
+    }
+
+
+def extensions() -> dict[str, str]:
+    from ..supply import extension_error
+
+    return {name: extension_error(name) or "loads" for name in ("amp_C", "apex_C", "fused_layer_norm_cuda", "syncbn")}
+
+
+def engine() -> dict[str, Any]:
+    status = install()
+    return {"name": status.engine, "reason": status.reason, "dtype": status.dtype}
+
+
+def trials(prepare: Callable[[], object]) -> dict[str, str]:
+    from ..diagnose.trials import run_trials
+
+    return run_trials(prepare)
+
+
+PROBES: dict[str, Callable[[], Any]] = {
+    "system": system,
+    "extensions": extensions,
+    "engine": engine,
+    "without": lambda: trials(lambda: None),
+    "with": lambda: trials(install),
+}
+
+if __name__ == "__main__":
+    print("\nampshim-result " + json.dumps(PROBES[sys.argv[1]]()))

@@ -1,0 +1,1 @@
+"""Benchmarks of mixed precision. Run `python -m benchmarks` in a checkout."""

@@ -1,0 +1,60 @@
+"""Small helpers for tests that train."""
+
+import pytest
+import torch
+from torch import nn
+
+from ampshim.core.compat import TORCH
+
+LEVELS = ("O0", "O1", "O2", "O3")
+builtin_only = pytest.mark.parametrize("engine", ["builtin"])
+apex_only = pytest.mark.parametrize("engine", ["apex"])
+
+
+def levels(*names):
+    return pytest.mark.parametrize("level", names or LEVELS)
+
+
+def needs_torch(*version):
+    return pytest.mark.skipif(TORCH < version, reason=f"needs torch {'.'.join(map(str, version))}")
+
+
+def ones(*shape):
+    return torch.ones(*(shape or (2, 4)))
+
+
+def sgd(params):
+    return torch.optim.SGD(params, lr=0.1)
+
+
+def adam(params):
+    return torch.optim.Adam(params, lr=1e-3)
+
+
+def setup(amp, level, net=None, make=sgd, **options):
+    """Initialize amp. The scale is static unless asked otherwise, so that no step is skipped."""
+    net = nn.Linear(4, 4) if net is None else net
+    options = {"loss_scale": 8.0, "verbosity": 0, **options}
+    return amp.initialize(net, make(net.parameters()), opt_level=level, **options)
+
+
+def back(amp, loss, optimizer, **options):
+    with amp.scale_loss(loss, optimizer, **options) as scaled:
+        scaled.backward()
+
+
+def train(amp, net, optimizer, steps):
+    for step in steps:
+        optimizer.zero_grad()
+        back(amp, (net(ones() * (1 + step % 3)).float() - 1).pow(2).mean(), optimizer)
+        optimizer.step()
+
+
+def close(got, want, tolerance=0.0):
+    """Whether a tensor is within `tolerance` of a tensor or a number, everywhere."""
+    want = want.detach().double() if isinstance(want, torch.Tensor) else want
+    return bool(((got.detach().double() - want).abs() <= tolerance).all())
+
+
+def scale(amp, index=0):
+    return amp._amp_state.loss_scalers[index].loss_scale()

@@ -1,0 +1,27 @@
+"""Running Python in a process of its own."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+
+
+def run(*args, env=None, cwd=ROOT, check=True, path=(), timeout=600):
+    """Run `python *args`. `path` goes in front of the checkout on PYTHONPATH."""
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("AMPSHIM_") or "TEST" in name}
+    inherited.update(PYTHONPATH=os.pathsep.join(map(str, [*path, ROOT])), OMP_NUM_THREADS="1")
+    inherited.update(PYTHONDONTWRITEBYTECODE="", **(env or {}))
+    result = subprocess.run(
+        [sys.executable, *map(str, args)], env=inherited, cwd=cwd, capture_output=True, text=True, timeout=timeout
+    )
+    assert not check or result.returncode == 0, result.stdout[-3000:] + result.stderr[-5000:]
+    return result
+
+
+def run_code(code, tree=None, **options):
+    """Run a program. With `tree`, a real apex of that kind is importable, and has a GPU or a stand-in for one."""
+    prelude = f"from tests.support.engines import offer_apex; offer_apex({tree!r})\n" if tree else ""
+    return run("-c", prelude + textwrap.dedent(code), **options)
