@@ -62,12 +62,15 @@ def measure(arguments: argparse.Namespace) -> dict[str, Any]:
         plan = runner.Plan(device, 16 if device.type == "cuda" else 2, 31, 0.04, 10_000, arguments.apex)
     workloads, results = [name for name in WORKLOADS if chosen(name, arguments.workloads)], []
     with Progress(console=Console(stderr=True), auto_refresh=False) as progress:
-        bar = progress.add_task("", total=len(workloads))
-        for name in workloads:
-            arms = [arm for arm in ARMS if arm.library == "fp32" or chosen(arm.name, arguments.arms)]
-            arms = [arm for arm in arms if name in HAVE_WORKAROUNDS or not arm.workaround]
-            progress.update(bar, description=name, refresh=True)
-            results += runner.measure(name, arms, plan, lambda done: progress.update(bar, advance=done, refresh=True))
+        # The two depths of MLP are compared with each other, so they share their rounds.
+        depths = [name for name in workloads if name in ("mlp", "mlp-deep")]
+        groups = [group for group in (depths, *([name] for name in workloads if name not in depths)) if group]
+        arms = [arm for arm in ARMS if arm.library == "fp32" or chosen(arm.name, arguments.arms)]
+        bar = progress.add_task("", total=len(groups))
+        for group in groups:
+            jobs = [(name, arm) for name in group for arm in arms if name in HAVE_WORKAROUNDS or not arm.workaround]
+            progress.update(bar, description=group[0], refresh=True)
+            results += runner.measure(jobs, plan, lambda done: progress.update(bar, advance=done, refresh=True))
     # Results are shared, so a path on this machine stays out of them.
     words = ["DIR" if word in (arguments.apex, str(arguments.out)) else word.partition("=")[0] for word in sys.argv[1:]]
     return {

@@ -33,7 +33,7 @@ class _Process:
         context: Any = multiprocessing.get_context("forkserver" if forks else "spawn")
         if forks:
             context.set_forkserver_preload(["torch", "torch._dynamo", "benchmarks.worker"])
-        self.arm = arm
+        self.arm, self.workload = arm, workload
         self.result: dict[str, Any] = {"workload": workload, "arm": arm.name, "status": "ok", "times": []}
         self.pipe, theirs = context.Pipe()
         threads = 1 if workload.startswith("mlp") else None
@@ -68,15 +68,19 @@ class _Process:
         self.process.join()
 
 
-def measure(workload: str, arms: list[Arm], plan: Plan, advance: Callable[[float], None]) -> list[dict[str, Any]]:
-    """The first arm is fp32. `advance` is told of each share of the work that is done."""
+def measure(jobs: list[tuple[str, Arm]], plan: Plan, advance: Callable[[float], None]) -> list[dict[str, Any]]:
+    """Time (workload, arm) pairs against each other. Each workload's first arm is fp32.
+
+    `advance` is told of each share of the work that is done.
+    """
     processes: list[_Process] = []
+    fp32: dict[str, _Process] = {}
     try:
-        for arm in arms:
+        for workload, arm in jobs:
             processes.append(_Process(arm, workload, plan))
             processes[-1].result["losses"] = processes[-1].ask("warm_up")
-            _check_losses(processes[-1], processes[0])
-            advance(0.3 / len(arms))
+            _check_losses(processes[-1], fp32.setdefault(workload, processes[-1]))
+            advance(0.3 / len(jobs))
         steps = [max(1, round(plan.round_seconds / (each.ask("time_steps", 2) or 1))) for each in processes]
         for index in range(plan.rounds):
             # One arm runs at a time. Turning the order round evens out drift in the machine's speed.
@@ -87,12 +91,12 @@ def measure(workload: str, arms: list[Arm], plan: Plan, advance: Callable[[float
             process.result.update(process.ask("count") or {})
             if process.alive and not process.result.pop("finite"):
                 process.drop("disagrees", "the loss stopped being finite")
-            if workload == "mlp" and process.arm.library in ("apex", "builtin") and process.arm.level != "O3":
+            if process.workload == "mlp" and process.arm.library in ("apex", "builtin") and process.arm.level != "O3":
                 process.result["endurance"] = process.ask("endure", plan.endurance_steps)
     finally:
         for process in processes:
             process.close()
-    return [_summarize(process.result, processes[0].result) for process in processes]
+    return [_summarize(process.result, fp32[process.workload].result) for process in processes]
 
 
 def _check_losses(process: _Process, reference: _Process) -> None:

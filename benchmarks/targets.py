@@ -10,13 +10,16 @@ from .runner import ratio
 class Target(NamedTuple):
     name: str
     value: float | None
-    must: float
+    # None for a figure that is only there to compare with.
+    must: float | None
     aim: float | None = None
 
     @property
     def verdict(self) -> str:
         if self.value is None:
             return "not measured"
+        if self.must is None:
+            return "for comparison"
         if self.value > self.must:
             return "MISSED"
         return "met" if self.aim is None else "aim met" if self.value <= self.aim else "must met, aim missed"
@@ -39,9 +42,6 @@ def evaluate(results: list[dict[str, Any]]) -> list[Target]:
     def peak(arm: Any, other: Any) -> float:
         return float(arm["peak_bytes"] / other["peak_bytes"])
 
-    def slower(deep: Any, shallow: Any) -> float:
-        return float(deep["seconds"] / shallow["seconds"])
-
     def growth(*arms: Any) -> float:
         return float(max(arm["endurance"]["after"]["bytes"] / arm["endurance"]["before"]["bytes"] for arm in arms))
 
@@ -63,7 +63,7 @@ def evaluate(results: list[dict[str, Any]]) -> list[Target]:
         Target("Peak memory: built-in O2, against stock", of(peak, o2, stock2), 1.00),
         Target("Peak memory: apex engine O2, against stock", of(peak, apex2, stock2), 1.00),
         *(
-            Target(f"Time of ten times the layers: {label}", of(slower, f"{arm}@mlp-deep", arm), 10)
+            Target(f"Time of ten times the layers: {label}", of(ratio, f"{arm}@mlp-deep", arm), 10)
             for label, arm in (
                 ("built-in O1", o1),
                 ("built-in O2", o2),
@@ -71,6 +71,7 @@ def evaluate(results: list[dict[str, Any]]) -> list[Target]:
                 ("apex engine O2", apex2),
             )
         ),
+        Target("Time of ten times the layers: plain fp32", of(ratio, "fp32@mlp-deep", "fp32"), None),
         Target(f"Memory after {steps:,} steps, against before: built-in", of(growth, o1, o2), 1.00),
         Target(f"Memory after {steps:,} steps, against before: apex engine", of(growth, apex1, apex2), 1.00),
     ]

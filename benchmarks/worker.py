@@ -68,9 +68,13 @@ def time_steps(trainer: Trainer, count: int) -> float:
 
 
 def count(trainer: Trainer) -> dict[str, Any]:
-    with OpCounter(trainer.device) as counter:
-        loss = trainer.step()
-    ops, syncs = len(counter.ops), len(counter.syncs)
+    # The median of three, since a scale that lives on the device is read back once in a hundred steps.
+    counts = []
+    for _ in range(3):
+        with OpCounter(trainer.device) as counter:
+            loss = trainer.step()
+        counts.append((len(counter.ops), len(counter.syncs)))
+    ops, syncs = (sorted(column)[1] for column in zip(*counts))
     peak = memory.peak_bytes(trainer.step, trainer.device)
     return {"ops": ops, "syncs": syncs, "peak_bytes": peak, "finite": bool(loss.isfinite())}
 

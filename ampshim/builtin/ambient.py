@@ -9,9 +9,9 @@ from typing import Any, Callable
 import torch
 from torch import Tensor
 
-from ..core.compat import NARROW, autocast_enabled, set_autocast_enabled
+from ..core.compat import NARROW, autocast_enabled, autocast_off, set_autocast_enabled
 from ..core.forward import CastForward
-from ..core.regions import autocast_off, follow_level
+from ..core.regions import follow_level
 from ..core.state import Region, run, thread
 from ..core.wrappers import imitate, replace
 from ..patching import Patches

@@ -13,11 +13,10 @@ import torch
 from torch import Tensor
 
 from ..core import policies, rnn
-from ..core.compat import NARROW, autocast_dtype
+from ..core.compat import AUTOCAST_KEYS, NARROW, autocast_dtype, autocast_off
 from ..core.state import run
 from ..rules import RULES, Policy, Rule
 
-_KEYS = {"cuda": "AutocastCUDA", "cpu": "AutocastCPU"}
 # torch's own rules for these stay: they sit below the public ops, where traced graphs call them.
 _BACKEND_PREFIXES = ("_", "cudnn_", "miopen_", "mkldnn_", "convolution")
 
@@ -30,7 +29,7 @@ def install(rules: list[Rule]) -> None:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", message=r"(?s).*Overriding a previously registered kernel")
         for device in run.autocast:
-            key = _KEYS[device]
+            key = AUTOCAST_KEYS[device]
             native = _native_kernels(key)
             covered = set()
             for rule, name, op in _operators():
@@ -84,7 +83,6 @@ def _overloads(rule: Rule) -> Iterator[tuple[str, Any]]:
 
 def _kernel(rule: Rule | None, op: Any, device: str) -> Callable[..., Any]:
     """Without a rule, the kernel only shields the op from the rules of the ops that it calls."""
-    keys = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, _KEYS[device]))
     written = [arg for arg in op._schema.arguments if arg.alias_info is not None and arg.alias_info.is_write]
     outs = [arg.name for arg in written if arg.kwarg_only]
     in_place = any(not arg.kwarg_only for arg in written)
@@ -92,7 +90,7 @@ def _kernel(rule: Rule | None, op: Any, device: str) -> Callable[..., Any]:
     always = rule is not None and not rule.added and rule.policy in policies.PRODUCTS and not written
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
-        with torch._C._ExcludeDispatchKeyGuard(keys):
+        with autocast_off((device,)):
             if rule is None:
                 return op(*args, **kwargs)
             half = autocast_dtype(device)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from typing import Sequence
 
@@ -12,9 +13,6 @@ from .compat import NARROW, add_each, copy_each
 from .gradients import OverflowCheck, Scale, rescale, unscale
 from .masters import Master
 from .messages import world_size
-
-# CUDA's multi-tensor kernels load four elements at a time from aligned addresses.
-_ALIGNMENT = 4
 
 
 class DirectGrads:
@@ -44,10 +42,8 @@ class DirectGrads:
             param.grad = None
 
     def finish(self, check: OverflowCheck | None) -> None:
-        if self.scale is None:
-            return
-        grads = [param.grad for param in self.params]
-        unscale([grad for grad in grads if grad is not None], self.scale, check)
+        assert self.scale is not None
+        unscale([param.grad for param in self.params], self.scale, check)
         for param, earlier in self._aside:
             param.grad = earlier if param.grad is None else _add(param.grad, earlier)
         self.scale, self._aside = None, []
@@ -67,79 +63,80 @@ class MasterGrads:
     def prepare(self, masters: Sequence[Master], scale: Scale) -> None:
         carried, self.scale, self.masters = self.scale, scale, masters
         if carried is None:
-            drop_zeroed(masters, spent=True)
             for master in masters:
+                if master.value.grad is not None:
+                    _follow_zeroing(master, drop_spent=True)
                 master.param.grad = None
         else:
-            grads = [master.param.grad for master in masters]
             with torch.no_grad():
-                rescale([grad for grad in grads if grad is not None], float(scale) / float(carried))
+                rescale([master.param.grad for master in masters], float(scale) / float(carried))
 
     def finish(self, check: OverflowCheck | None) -> None:
         scale, self.scale = self.scale, None
-        if scale is None:
-            return
-        by_device: dict[torch.device, tuple[list[Tensor], list[Tensor]]] = {}
+        assert scale is not None
+        dense, grads, devices = [], [], []
         for master in self.masters:
             grad = master.param.grad
             if grad is None:
                 continue
             master.grad_version = grad._version
-            value, device = master.value, grad.device
             if grad.is_sparse:
-                fresh = grad.to(torch.float32, copy=True)
+                value, fresh = master.value, grad.to(torch.float32, copy=True)
                 unscale([fresh], scale, check)
                 value.grad = fresh if value.grad is None else _add(value.grad, fresh)
-                continue
-            if device not in by_device:
-                by_device[device] = [], []
-            values, grads = by_device[device]
-            values.append(value)
-            grads.append(grad)
-        for values, grads in by_device.values():
-            _move(values, grads, scale, check)
+            else:
+                dense.append(master)
+                grads.append(grad)
+                devices.append(master.layout[3])
+        if dense and devices.count(devices[0]) == len(devices):
+            _move(dense, grads, scale, check)
+            return
+        for device in dict.fromkeys(devices):
+            here = [index for index, each in enumerate(devices) if each == device]
+            _move([dense[index] for index in here], [grads[index] for index in here], scale, check)
 
 
-def _move(values: list[Tensor], grads: list[Tensor], scale: Scale, check: OverflowCheck | None) -> None:
+def _move(masters: list[Master], grads: list[Tensor], scale: Scale, check: OverflowCheck | None) -> None:
     # One buffer makes the op count independent of depth. It is new each step, so that it is free during forward.
-    offsets, end = [], 0
-    for value in values:
-        offsets.append(end)
-        end += -(-value.numel() // _ALIGNMENT) * _ALIGNMENT
-    flat = values[0].new_zeros(end)
-    views = [flat.as_strided(value.shape, value.stride(), offset) for value, offset in zip(values, offsets)]
+    layouts = [master.layout for master in masters]
+    offsets = [0, *itertools.accumulate([layout[2] for layout in layouts])]
+    flat = masters[0].value.new_zeros(offsets[-1])
+    view = flat.as_strided
+    views = [view(layout[0], layout[1], offset) for layout, offset in zip(layouts, offsets)]
     copy_each(views, grads)
     unscale([flat], scale, check)
     totals, additions = [], []
-    for value, view in zip(values, views):
+    for master, fresh in zip(masters, views):
+        value = master.value
         earlier = value.grad
         if earlier is None:
-            value.grad = view
+            value.grad = fresh
         elif earlier.is_sparse:
-            value.grad = view.add_(earlier)
+            value.grad = fresh.add_(earlier)
         else:
             totals.append(earlier)
-            additions.append(view)
+            additions.append(fresh)
     add_each(totals, additions)
 
 
-def drop_zeroed(masters: Sequence[Master], *, spent: bool = False) -> None:
-    """Follow `model.zero_grad()`, which knows nothing of masters. With `spent`, drop what a step has applied too."""
+def drop_zeroed(masters: Sequence[Master]) -> None:
+    """Follow `model.zero_grad()`, which knows nothing of masters."""
     for master in masters:
-        total, version = master.value.grad, master.grad_version
-        if total is None:
-            continue
         grad = master.param.grad
-        if version is None:
-            if spent:
-                master.value.grad = None
-        elif grad is None:
-            master.value.grad = None
-        elif grad._version != version:
-            # Zeroed in place, or only clipped? The device can tell, without a sync.
-            zeroed = (_values(grad) != 0).sum() == 0
-            _values(total).masked_fill_(zeroed, 0)
-            master.grad_version = grad._version
+        if (grad is None or grad._version != master.grad_version) and master.value.grad is not None:
+            _follow_zeroing(master, drop_spent=False)
+
+
+def _follow_zeroing(master: Master, *, drop_spent: bool) -> None:
+    grad, total = master.param.grad, master.value.grad
+    if master.grad_version is None:  # a step has applied it, and another optimizer's may follow
+        master.value.grad = None if drop_spent else total
+    elif grad is None:
+        master.value.grad = None
+    elif grad._version != master.grad_version and total is not None:
+        # Zeroed in place, or only clipped? The device can tell, without a sync.
+        _values(total).masked_fill_((_values(grad) != 0).sum() == 0, 0)
+        master.grad_version = grad._version
 
 
 def _values(grad: Tensor) -> Tensor:

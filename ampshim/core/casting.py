@@ -6,6 +6,7 @@ from typing import Any, Callable
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from ..rules import RULES, Policy, Rule
 from . import policies, weight_cache
@@ -13,9 +14,10 @@ from .compat import FLOATS, NARROW
 from .containers import float_dtypes, has_sparse
 from .regions import uncast
 from .state import Region, run, thread
+from .weight_cache import cast_weight, convert
 from .wrappers import lookup, replace
 
-_NORMAL = Region.NORMAL
+_NORMAL, _FLOAT32 = Region.NORMAL, torch.float32
 _PROMOTE = Rule("", Policy.PROMOTE, "", ())
 
 
@@ -23,24 +25,23 @@ def to_dtype(
     function: Callable[..., Any],
     dtype: torch.dtype | None,
     *,
-    cache: bool = False,
     float64: bool = False,
     torch_op: bool = False,
+    sparse: bool = False,
 ) -> Callable[..., Any]:
     """Cast a call's tensors to `dtype`, or to the level's 16-bit type if that is None.
 
     With `float64`, doubles are cast too, as apex does. With `torch_op`, `out=` and `dtype=` mean what they
-    mean in torch, and a sparse operand is kept out of 16 bits.
+    mean in torch. With `sparse`, a call with a sparse operand runs in fp32.
     """
     sources = FLOATS if float64 else NARROW | {torch.float32}
-    convert = weight_cache.cast if cache else weight_cache.convert
     widens = dtype is torch.float32
 
     def cast(value: Any, target: torch.dtype) -> Any:
         if isinstance(value, Tensor):
             source = value.dtype
             if source is not target and source in sources and (value.is_cuda or run.casts_cpu):
-                return convert(value, target)
+                return convert(value, target) if widens else weight_cache.cast(value, target)
         elif type(value) in (list, tuple):
             return type(value)([cast(item, target) for item in value])
         return value
@@ -50,16 +51,24 @@ def to_dtype(
         if target is None or not (region is _NORMAL or (widens and region is Region.FP32)):
             return function(*args, **kwargs)
         target = dtype or target
-        if torch_op:
-            if kwargs.get("out") is not None:
-                return policies.apply(_PROMOTE, function, args, kwargs, half=None)
-            if widens and policies.asks_for_dtype(args, kwargs):
-                return function(*args, **kwargs)
-            if not widens and has_sparse(args):
-                target = torch.float32
+        if torch_op and widens and policies.asks_for_dtype(args, kwargs) and kwargs.get("out") is None:
+            return function(*args, **kwargs)
+        if sparse and has_sparse(args):
+            target = torch.float32
         if kwargs:
+            if torch_op and kwargs.get("out") is not None:
+                return policies.apply(_PROMOTE, function, args, kwargs, half=None)
             kwargs = {name: cast(value, target) for name, value in kwargs.items()}
-        return function(*[cast(arg, target) for arg in args], **kwargs)
+        # The two usual kinds of argument are dealt with here: this runs for every layer.
+        arguments, caches = [], target is not _FLOAT32 and weight_cache.is_usable()
+        for arg in args:
+            kind = type(arg)
+            if kind is Parameter and caches and arg.dtype is _FLOAT32 and arg.is_cuda:
+                arg = cast_weight(arg, target)
+            elif kind is not int and (kind is not Tensor or arg.dtype is not target):
+                arg = cast(arg, target)
+            arguments.append(arg)
+        return function(*arguments, **kwargs)
 
     return wrapper
 
@@ -86,7 +95,7 @@ def for_policy(function: Callable[..., Any], policy: Policy, *, torch_op: bool =
     if policy is Policy.PROMOTE:
         return to_widest(function)
     half = policy is Policy.HALF
-    return to_dtype(function, None if half else torch.float32, cache=half, torch_op=torch_op)
+    return to_dtype(function, None if half else torch.float32, torch_op=torch_op)
 
 
 def register(owner: Any, name: str, policy: Policy) -> None:

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import operator
 import re
-from typing import Any, Callable, Sequence
+from typing import Any, Callable, ContextManager
 
 import torch
 from torch import Tensor
@@ -15,6 +18,7 @@ NARROW = frozenset(getattr(torch, name) for name in ("float16", "bfloat16") if h
 FLOATS = NARROW | {torch.float32, torch.float64}
 COMPLEX_HALF = getattr(torch, "complex32", None)
 
+AUTOCAST_KEYS = {"cuda": "AutocastCUDA", "cpu": "AutocastCPU"}
 HAS_FUNCTION_MODE = TORCH >= (2, 0)
 # Before 1.6, torch.stft and its kind call a read-only class, so there is nothing below them to patch.
 HAS_PATCHABLE_VF = hasattr(torch, "_VF") and TORCH >= (1, 6)
@@ -28,22 +32,27 @@ is_compiling: Callable[[], bool] = getattr(getattr(torch, "compiler", None), "is
 _is_transforming: Callable[[], bool] = getattr(torch._C, "_are_functorch_transforms_active", _never)
 
 
+_is_tracing: Callable[[], Any] = getattr(torch._C, "_is_tracing", torch._C._get_tracing_state)
+
+
 def is_capturing() -> bool:
     """Whether tensors stand for a graph's values now, so that none may be kept for later."""
-    return is_compiling() or bool(torch._C._get_tracing_state()) or _is_transforming()
+    return is_compiling() or _is_transforming() or bool(_is_tracing())
 
 
-def autocast_enabled(device: str) -> bool:
-    if TORCH >= (2, 4):
-        return torch.is_autocast_enabled(device)
+def _autocast_enabled(device: str) -> bool:
     return bool(getattr(torch, "is_autocast_enabled" if device == "cuda" else "is_autocast_cpu_enabled", _never)())
 
 
-def set_autocast_enabled(device: str, enabled: bool) -> None:
-    if TORCH >= (2, 4):
-        torch.set_autocast_enabled(device, enabled)
-    elif autocast_enabled(device) != enabled:
+def _set_autocast_enabled(device: str, enabled: bool) -> None:
+    if _autocast_enabled(device) != enabled:
         getattr(torch, "set_autocast_enabled" if device == "cuda" else "set_autocast_cpu_enabled")(enabled)
+
+
+autocast_enabled: Callable[[str], bool] = torch.is_autocast_enabled if TORCH >= (2, 4) else _autocast_enabled
+set_autocast_enabled: Callable[[str, bool], None] = (
+    torch.set_autocast_enabled if TORCH >= (2, 4) else _set_autocast_enabled
+)
 
 
 def autocast_dtype(device: str) -> torch.dtype:
@@ -59,9 +68,31 @@ def set_autocast_dtype(device: str, dtype: torch.dtype) -> None:
         (torch.set_autocast_gpu_dtype if device == "cuda" else torch.set_autocast_cpu_dtype)(dtype)
 
 
-def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+if TORCH >= (2, 3):
+
+    @functools.lru_cache(maxsize=None)
+    def _keys(*names: str) -> Any:
+        sets = [torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, name)) for name in names]
+        return functools.reduce(operator.or_, sets)
+
+    _TRACKING = _keys("ADInplaceOrView", "AutogradFunctionality", *AUTOCAST_KEYS.values())
+
+
+def autocast_off(devices: tuple[str, ...]) -> ContextManager[Any]:
+    """Stop torch's autocast on some device types. Only torch 2.3 and later is ever given any."""
+    if not devices:
+        return contextlib.nullcontext()
+    return torch._C._ExcludeDispatchKeyGuard(_keys(*map(AUTOCAST_KEYS.__getitem__, devices)))  # type: ignore[no-any-return]
+
+
+def untracked() -> ContextManager[Any]:
+    """Like no_grad, and cheaper for each op. On newer torch, writes inside also leave versions as they are."""
+    return torch._C._ExcludeDispatchKeyGuard(_TRACKING) if TORCH >= (2, 3) else torch.no_grad()
+
+
+def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
     if targets and TORCH >= (2, 1):
-        torch._foreach_copy_(list(targets), list(sources))
+        torch._foreach_copy_(targets, sources)
     else:
         for target, source in zip(targets, sources):
             target.copy_(source)

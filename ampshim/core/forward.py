@@ -52,7 +52,7 @@ class CastForward:
         if inputs is not None:
             cast = functools.partial(to_dtype, inputs)
             args = tuple([map_nested(cast, arg) for arg in args])
-            kwargs = {name: map_nested(cast, arg) for name, arg in kwargs.items()}
+            kwargs = kwargs and {name: map_nested(cast, arg) for name, arg in kwargs.items()}
         if self.inner is None:
             result = type(self.module).forward(self.module, *args, **kwargs)
         else:

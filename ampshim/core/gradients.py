@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Iterable, Union
 
 import torch
@@ -32,16 +33,19 @@ class OverflowCheck:
         return bool(flags) and flags[0].item() != 0
 
 
-def unscale(grads: Iterable[Tensor], scale: Scale, check: OverflowCheck | None) -> None:
-    """Divide gradients by `scale` in place. Call it under no_grad."""
+@functools.lru_cache(maxsize=32)
+def constant(value: float, device: torch.device) -> Tensor:
+    """A scale seldom changes, and an op with a Python number in it builds a tensor every time."""
+    return torch.full((), value, dtype=torch.float32, device=device)
+
+
+def unscale(grads: Iterable[Tensor | None], scale: Scale, check: OverflowCheck | None) -> None:
+    """Divide gradients by `scale` in place. Call it with autograd off."""
     if check is None and not isinstance(scale, Tensor) and scale == 1:
         return
     for (device, dtype), group in _grouped(grads).items():
         if check is not None and has_fused_unscale(device, dtype):
-            if isinstance(scale, Tensor):
-                inverse = scale.reciprocal().to(device)
-            else:
-                inverse = torch.full((), 1 / scale, dtype=torch.float32, device=device)
+            inverse = scale.reciprocal().to(device) if isinstance(scale, Tensor) else constant(1 / scale, device)
             torch._amp_foreach_non_finite_check_and_unscale_(group, check.flag(device), inverse)
             continue
         if check is not None:
@@ -51,22 +55,23 @@ def unscale(grads: Iterable[Tensor], scale: Scale, check: OverflowCheck | None) 
         multiply_each(group, 1 / float(scale))
 
 
-def rescale(grads: Iterable[Tensor], factor: float) -> None:
+def rescale(grads: Iterable[Tensor | None], factor: float) -> None:
     if factor != 1:
         for group in _grouped(grads).values():
             multiply_each(group, factor)
 
 
-def _grouped(grads: Iterable[Tensor]) -> dict[tuple[torch.device, torch.dtype], list[Tensor]]:
+def _grouped(grads: Iterable[Tensor | None]) -> dict[tuple[torch.device, torch.dtype], list[Tensor]]:
     groups: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
+    device = dtype = None
+    group: list[Tensor] = []
     for grad in grads:
-        if grad.is_sparse:
-            grad = grad._values()
-        key = grad.device, grad.dtype
-        if key in groups:
-            groups[key].append(grad)
-        else:
-            groups[key] = [grad]
+        if grad is None:
+            continue
+        if grad.dtype is not dtype or grad.device != device:
+            device, dtype = grad.device, grad.dtype
+            group = groups.setdefault((device, dtype), [])
+        group.append(grad._values() if grad.is_sparse else grad)
     for device, dtype in [key for key in groups if not key[1].is_floating_point]:
         parts = [torch.view_as_real(grad) for grad in groups.pop((device, dtype))]
         groups.setdefault((device, parts[0].dtype), []).extend(parts)

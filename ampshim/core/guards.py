@@ -16,14 +16,12 @@ import torch.nn.functional as F
 
 from ..patching import Patches
 from ..rules import Policy, Rule
-from . import policies, rnn
+from . import policies, rnn, screens
 from .compat import HAS_FUNCTION_MODE, HAS_PATCHABLE_VF
-from .containers import float_dtypes, has_sparse
+from .containers import has_sparse
 from .regions import uncast
 from .state import Region, run, thread
 from .wrappers import lookup, replace
-
-_ACT_ALONE = (Policy.ALWAYS_FLOAT, Policy.WRITE, Policy.FILL, Policy.WINDOW)
 
 
 def resolve(root: Any, dotted: str) -> tuple[Any, str]:
@@ -46,7 +44,7 @@ def install(rules: Iterable[Rule], *, wrapped_by_apex: Container[tuple[int, str]
             if (only_in_fp32 and HAS_FUNCTION_MODE) or not patches.claim((id(owner), name)):
                 continue
             original = lookup(owner, name)
-            wrapper = _guard(rule, original, is_in_place(name), only_in_fp32, run.ambient)
+            wrapper = _guard(rule, original, is_in_place(name), only_in_fp32, run.ambient, bool(run.autocast))
             replace(patches, owner, name, wrapper)
             if isinstance(owner, ModuleType):
                 swaps.append((original, wrapper))
@@ -109,25 +107,25 @@ def _guard_torchvision(patches: Patches, rule: Rule, torchvision: ModuleType) ->
     owner, name = resolve(torchvision, rule.name.partition(".")[2])
     original = lookup(owner, name)
     if original is not None:
-        wrapper = _guard(rule, original, False, False, run.ambient)
+        wrapper = _guard(rule, original, False, False, run.ambient, False)
         replace(patches, owner, name, wrapper)
         patches.rebind([(original, wrapper)])
 
 
 # Cached, so that a function that a model took at one initialize still pickles after the next.
 @functools.lru_cache(maxsize=4096)
-def _guard(rule: Rule, function: Callable[..., Any], in_place: bool, only_in_fp32: bool, ambient: bool) -> Any:
+def _guard(
+    rule: Rule, function: Callable[..., Any], in_place: bool, only_in_fp32: bool, ambient: bool, autocast: bool
+) -> Any:
     # apex's own rules keep apex's reach at O1: torch.softmax is not F.softmax, and must stay as it was.
     in_full = rule.added or rule.in_python
-    alone = rule.policy in _ACT_ALONE or rule.cpu_lacks or rule.name.startswith("linalg.") or (ambient and in_full)
-    alone = alone or not HAS_FUNCTION_MODE
+    may_apply = screens.screen_for(rule, in_full=ambient and in_full, under_autocast=autocast)
+    may_apply = may_apply if HAS_FUNCTION_MODE else screens.always
     sparse, composite = rule.sparse, rule.in_python and rule.policy is Policy.ALWAYS_FLOAT
 
     def guarded(*args: Any, **kwargs: Any) -> Any:
-        if not alone:
-            found = float_dtypes((*args, *kwargs.values()) if kwargs else args)
-            if len(found) < 2 and not (sparse and has_sparse(args)):
-                return function(*args, **kwargs)
+        if not may_apply(args, kwargs):
+            return function(*args, **kwargs)
         region = thread.region
         if region is not Region.FP32:
             if only_in_fp32 or run.dtype is None or (run.ambient and region is Region.UNCAST):
@@ -139,4 +137,14 @@ def _guard(rule: Rule, function: Callable[..., Any], in_place: bool, only_in_fp3
                 return policies.apply(rule, function, args, kwargs, half=half, in_place=in_place)
         return policies.apply(rule, function, args, kwargs, half=half, in_place=in_place)
 
-    return guarded
+    def guarded_layer(*args: Any, **kwargs: Any) -> Any:
+        """The same, with the screen written out for (input, weight, bias, ...), which every layer of a model calls."""
+        if len(args) > 2 and not kwargs:
+            dtype, bias = getattr(args[0], "dtype", None), args[2]
+            if dtype is getattr(args[1], "dtype", 0) and (bias is None or dtype is getattr(bias, "dtype", 0)):
+                return function(*args)
+        return guarded(*args, **kwargs)
+
+    return (
+        guarded_layer if HAS_FUNCTION_MODE and rule.name.startswith(("linear", "conv")) and not rule.added else guarded
+    )

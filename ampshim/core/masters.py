@@ -8,7 +8,7 @@ from typing import Any, Sequence
 import torch
 from torch import Tensor
 
-from .compat import NARROW, copy_each
+from .compat import NARROW, TORCH, copy_each, untracked
 from .state import installation
 from .wrappers import imitate
 
@@ -35,7 +35,11 @@ class Master:
         # Collectives do not raise the version either, and ranks often broadcast weights before the first step.
         self.snapshot: Tensor | None = raw_data(param).clone()
         self.aliases: list[weakref.ref[Tensor]] = []
+        # The stashes of the optimizers that update it, and whether there has been more than one.
         self.owners: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.shared = False
+        # Where its gradient lies in a flat buffer: its shape, strides and padded length, and on which device.
+        self.layout = _layout(value)
         # The version of the weight's gradient when it was last added to the master's. None if it has been applied.
         self.grad_version: int | None = None
         _by_param[id(param)] = self
@@ -63,6 +67,7 @@ class Master:
             if snapshot is not None and snapshot.shape == weight.shape:
                 unchanged |= weight == snapshot.to(weight)
             value.copy_(torch.where(unchanged, value, weight.float()))
+        self.layout = _layout(self.value)
         self._mark_current()
 
     def load(self, source: Tensor) -> None:
@@ -80,6 +85,11 @@ class Master:
         self.version = self.param._version
         self.aliases = [ref for ref in self.aliases if ref() is not None]
         self.snapshot = raw_data(self.param).clone() if self.aliases else None
+
+
+def _layout(value: Tensor) -> tuple[tuple[int, ...], tuple[int, ...], int, torch.device]:
+    # CUDA's multi-tensor kernels load four elements at a time, from aligned addresses.
+    return tuple(value.shape), value.stride(), -(-value.numel() // 4) * 4, value.device
 
 
 def find(param: Tensor) -> Master | None:
@@ -102,9 +112,10 @@ def catch_up(masters: Sequence[Master]) -> None:
 
 
 def copy_to_model(masters: Sequence[Master]) -> None:
-    # Through `.data`, as in apex: scripts step one network between another's forward and backward passes.
-    with torch.no_grad():
-        copy_each([raw_data(master.param) for master in masters], [master.value for master in masters])
+    # The weights keep their versions, as in apex: scripts step one network between another's forward and backward.
+    weights = [master.param for master in masters]
+    with untracked():
+        copy_each(weights if TORCH >= (2, 3) else list(map(raw_data, weights)), [master.value for master in masters])
     for master in masters:
         if master.snapshot is not None:
             master.snapshot = raw_data(master.param).clone()

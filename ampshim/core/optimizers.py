@@ -9,6 +9,7 @@ from typing import Any, Callable
 import torch
 
 from . import masters
+from .compat import TORCH
 from .stash import Stash
 from .stepping import step
 
@@ -55,6 +56,9 @@ def attach(optimizer: Any, *, keeps_masters: bool, exact: bool, adopting: bool =
 
 def adopt(optimizers: Any, *, keeps_masters: bool, exact: bool) -> list[Stash]:
     """The stashes of the optimizers that `scale_loss` was given, which `initialize` may never have seen."""
+    known = getattr(optimizers, "__dict__", {}).get("_amp_stash")
+    if isinstance(known, Stash):
+        return [known]
     stashes = [
         stash_of(optimizer) or attach(optimizer, keeps_masters=keeps_masters, exact=exact, adopting=True)
         for optimizer in as_list(optimizers)
@@ -115,18 +119,24 @@ def _settle(stash: Stash) -> None:
 
 
 def _zero_grad(stash: Stash, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    stash.refresh()
+    if not stash.lazy_init_called:
+        stash.refresh()
     stash.direct_grads.discard()
-    if not stash.masters:
-        return original(*args, **kwargs)
     to_none = kwargs.get("set_to_none", args[0] if args else True)
+    # The masters' gradients go first, since torch may zero them in a way that a view does not allow.
     for master in stash.masters:
-        master.value.grad = None
-        grad = master.param.grad
+        if master.grad_version is not None or master.shared:
+            master.value.grad = None
         if to_none:
             master.param.grad = None
-        elif grad is not None:
-            grad.detach().zero_()
+        elif master.param.grad is not None:
+            master.param.grad.detach().zero_()
+    # This is all that torch's own does, inside profiler marks that cost a small model 2% of its step.
+    if to_none and TORCH >= (2, 0) and getattr(original, "__func__", None) is torch.optim.Optimizer.zero_grad:
+        for group in stash.optimizer.param_groups:
+            for param in group["params"]:
+                param.grad = None
+        return None
     return original(*args, **kwargs)
 
 

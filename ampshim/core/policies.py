@@ -12,6 +12,7 @@ from ..rules import Policy, Rule
 from . import rnn
 from .compat import COMPLEX_HALF, FLOATS, NARROW
 from .containers import float_dtypes, has_sparse, map_arguments
+from .screens import FP16_MAX
 from .state import Region, run, thread
 
 Call = Tuple[Sequence[Any], Dict[str, Any]]
@@ -186,7 +187,7 @@ def _fit_constants(rule: Rule, args: Sequence[Any], kwargs: dict[str, Any]) -> C
         dtype = found.pop() if len(found) == 1 else None
     if dtype not in NARROW:
         return args, kwargs
-    limit = 65504.0 if dtype is torch.float16 else torch.finfo(dtype).max
+    limit = FP16_MAX if dtype is torch.float16 else torch.finfo(dtype).max
     takes_tensor = rule.name.endswith("fill")
 
     def fit(value: Any) -> Any:

@@ -38,38 +38,28 @@ def switch(region: Region) -> None:
         set_autocast_enabled(device, region is Region.NORMAL)
 
 
-@contextlib.contextmanager
-def inside(region: Region, also_autocast: Sequence[str] = ()) -> Iterator[None]:
+class inside:
     """Enter a region. `also_autocast` names devices on which the user's own autocast must stop as well."""
-    before, epoch = thread.region, run.epoch
-    settings = [(device, autocast_enabled(device)) for device in (*run.autocast, *also_autocast)]
-    switch(region)
-    for device in also_autocast:
-        set_autocast_enabled(device, False)
-    try:
-        yield
-    finally:
-        thread.region = before
-        for device, enabled in settings:
+
+    def __init__(self, region: Region, also_autocast: Sequence[str] = ()) -> None:
+        self.region, self.also_autocast = region, also_autocast
+
+    def __enter__(self) -> None:
+        self.before, self.epoch = thread.region, run.epoch
+        self.settings = [(device, autocast_enabled(device)) for device in (*run.autocast, *self.also_autocast)]
+        switch(self.region)
+        for device in self.also_autocast:
+            set_autocast_enabled(device, False)
+
+    def __exit__(self, *exception: object) -> None:
+        thread.region = self.before
+        for device, enabled in self.settings:
             set_autocast_enabled(device, enabled)
-        if run.epoch != epoch:  # amp.initialize ran inside
+        if run.epoch != self.epoch:  # amp.initialize ran inside
             follow_level()
 
 
-@contextlib.contextmanager
-def autocast_off(devices: Sequence[str]) -> Iterator[None]:
-    """Stop torch's autocast, and leave the region as it is."""
-    stopped = [device for device in devices if autocast_enabled(device)]
-    for device in stopped:
-        set_autocast_enabled(device, False)
-    try:
-        yield
-    finally:
-        for device in stopped:
-            set_autocast_enabled(device, True)
-
-
-def uncast() -> contextlib.AbstractContextManager[None]:
+def uncast() -> inside:
     """Stop O1's casts. An enclosing fp32() region stays in force."""
     return inside(Region.FP32 if thread.region is Region.FP32 else Region.UNCAST)
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from . import optimizers as attaching
 from . import weight_cache
 from .distributed import is_local
-from .gradients import OverflowCheck, Scale
+from .gradients import OverflowCheck, Scale, constant
 from .stash import Stash
 from .verdicts import can_skip_on_device, judge
 
@@ -32,17 +32,21 @@ def scaled_backward(
             "amp.scale_loss was called before amp.initialize. "
             "Call `model, optimizer = amp.initialize(model, optimizer, opt_level=...)` first."
         )
-    if not options.enabled:
-        yield loss
-        return
+    options = options.options
+    if not options["enabled"]:
+        return _unchanged(loss)
     scalers = amp_state.loss_scalers
     if not -len(scalers) <= loss_id < len(scalers):
         raise IndexError(
             f"loss_id={loss_id}, but amp was initialized with num_losses={len(scalers)}. "
             f"Pass num_losses={loss_id + 1} to amp.initialize."
         )
-    stashes = attaching.adopt(optimizers, keeps_masters=bool(options.master_weights), exact=exact)
-    yield from _scale_and_unscale(loss, stashes, scalers[loss_id], loss_id, delay_unscale, delay_overflow_check)
+    stashes = attaching.adopt(optimizers, keeps_masters=bool(options["master_weights"]), exact=exact)
+    return _scale_and_unscale(loss, stashes, scalers[loss_id], loss_id, delay_unscale, delay_overflow_check)
+
+
+def _unchanged(loss: Tensor) -> Iterator[Tensor]:
+    yield loss
 
 
 @contextlib.contextmanager
@@ -61,7 +65,8 @@ def _scale_and_unscale(
         yield loss.float()
         return
     on_device = (
-        hasattr(scaler, "on_device")
+        bool(stashes and stashes[0].fused)
+        and hasattr(scaler, "on_device")
         and not (delay_unscale or delay_overflow_check)
         and can_skip_on_device(stashes)
         and scaler.on_device(loss.device)
@@ -69,18 +74,20 @@ def _scale_and_unscale(
     scale: Scale = scaler.device_scale.clone() if on_device else scaler.loss_scale()
     taken: set[int] | None = set() if len(stashes) > 1 else None
     for stash in stashes:
-        stash.read_device_verdict()
+        if stash.found_inf is not None:
+            stash.read_device_verdict()
         stash.scaler, stash.loss_id = scaler, loss_id
         stash.before_backward(scale, delayed=delay_unscale, taken=taken)
     try:
-        yield loss.float() * scale if on_device or scale != 1 else loss.float()
+        yield _scaled(loss.float(), scale)
     except BaseException:
         # Whatever gradients there are stay usable, unscaled. The next check, or the step, will look at them.
         for stash in stashes:
             stash.after_backward(None, local=is_local(stashes))
         raise
     weight_cache.clear()  # of what checkpoints recomputed
-    if delay_unscale or not any(stash.params_have_scaled_gradients for stash in stashes):
+    # A step inside the block has done what follows.
+    if delay_unscale or (len(stashes) == 1 and not stashes[0].has_new_grads):
         return
     # Ranks must reach the same verdict, so none is reached on gradients that have not been reduced.
     local = is_local(stashes)
@@ -94,3 +101,9 @@ def _scale_and_unscale(
             stash.found_inf = check.flag(loss.device)
     elif not deferred:
         judge(scaler, loss_id, stashes, check, loss)
+
+
+def _scaled(loss: Tensor, scale: Scale) -> Tensor:
+    if isinstance(scale, Tensor):
+        return loss * scale
+    return loss if scale == 1 else loss * (constant(scale, loss.device) if type(loss) is Tensor else scale)

@@ -5,12 +5,11 @@ from __future__ import annotations
 import weakref
 from typing import Any, Mapping
 
-import torch
 from torch import Tensor
 
 from . import masters as master_weights
 from .accumulation import DirectGrads, MasterGrads
-from .compat import NARROW
+from .compat import NARROW, untracked
 from .gradients import OverflowCheck, Scale, unscale
 from .masters import Master
 
@@ -36,10 +35,9 @@ class Stash:
         # The gradients may hold an overflow that no check has reported.
         self.unchecked = False
         self.stepping = self.has_stepped = self.has_new_grads = False
-        self.lazy_init_called = False
-        self._listed: list[int] | None = None
+        self.lazy_init_called = self.fused = False
+        self._listed: list[list[int]] | None = None
         self._frozen: list[Tensor] = []
-        self._newborn = False
         everyone.add(self)
 
     def configure(self, *, keeps_masters: bool, exact: bool) -> None:
@@ -68,8 +66,8 @@ class Stash:
         `originals` has, by a weight's id, its fp32 value from before the model was cast.
         """
         groups = self.optimizer.param_groups
-        listed = [id(param) for group in groups for param in group["params"]]
-        if listed == self._listed and not any(param.requires_grad for param in self._frozen):
+        listed = [list(map(id, group["params"])) for group in groups]
+        if listed == self._listed and not (self._frozen and any(param.requires_grad for param in self._frozen)):
             return
         by_value = {id(master.value): master for master in self.masters}
         self.masters, self.direct, self._frozen = [], [], []
@@ -84,18 +82,19 @@ class Stash:
                     if param.requires_grad:
                         master = master_weights.obtain(param, self.exact, (originals or {}).get(id(param)))
                         params[index] = self._swap(param, master.value)
-                        self._newborn = True
                     else:
                         self._frozen.append(param)
                 if master is None:
                     self.direct.append(params[index])
                 else:
                     master.owners.add(self)
+                    master.shared = len(master.owners) > 1
                     self.masters.append(master)
         # A tied weight may be listed twice, and must be unscaled once.
         self.direct = list({id(param): param for param in self.direct}.values())
         self.masters = list({id(master): master for master in self.masters}.values())
-        self._listed = [id(param) for group in groups for param in group["params"]]
+        self._listed = [list(map(id, group["params"])) for group in groups]
+        self.fused = any(group.get("fused") for group in groups)
         self._publish(groups)
 
     def _swap(self, old: Tensor, new: Tensor) -> Tensor:
@@ -135,32 +134,35 @@ class Stash:
     def before_backward(self, scale: Scale, *, delayed: bool, taken: set[int] | None) -> None:
         """`taken` has the weights that another optimizer of the same pass sees to."""
         self.refresh()
-        if self._newborn:
-            self._newborn = False
-            master_weights.catch_up(self.masters)
+        for master in self.masters:
+            if master.snapshot is not None:  # the weight may have moved, or have another shape
+                master.catch_up()
         direct, masters = self.direct, self.masters
         if taken is not None:
             direct = [param for param in direct if id(param) not in taken]
             masters = [master for master in masters if id(master.param) not in taken]
             taken.update(map(id, self.weights()))
-        self.direct_grads.prepare(direct, scale, delayed=delayed, spoiled=self.overflow is not None)
-        self.master_grads.prepare(masters, scale)
+        if direct or not masters:
+            self.direct_grads.prepare(direct, scale, delayed=delayed, spoiled=self.overflow is not None)
+        if masters:
+            self.master_grads.prepare(masters, scale)
         self.has_new_grads = True
 
     def after_backward(self, check: OverflowCheck | None, *, local: bool = False) -> None:
         """Unscale. After a `local` pass, DDP has yet to reduce the 16-bit gradients, so those stay on the model."""
-        with torch.no_grad():
-            self.direct_grads.finish(check)
-            if not local:
+        with untracked():
+            if self.direct_grads.scale is not None:
+                self.direct_grads.finish(check)
+            if self.master_grads.scale is not None and not local:
                 self.master_grads.finish(check)
             if check is not None and self.unchecked and self.overflow is None:
                 totals = [tensor.grad for tensor in self.direct + [master.value for master in self.masters]]
-                unscale([grad for grad in totals if grad is not None], 1.0, check)
+                unscale(totals, 1.0, check)
         self.unchecked = check is None
 
     def release_master_grads(self) -> None:
         """A step uses up the masters' gradients, as in apex: `model.zero_grad()` cannot reach them."""
         for master in self.masters:
             master.grad_version = None
-            if len(master.owners) == 1:
+            if not master.shared:
                 master.value.grad = None

@@ -8,11 +8,12 @@ import torch
 
 from . import masters, state_dicts
 from .accumulation import drop_zeroed
+from .compat import autocast_off
 from .gradients import OverflowCheck
 from .messages import say, warn_once
-from .regions import inside, uncast
+from .regions import inside
 from .stash import Stash, everyone
-from .state import run, thread
+from .state import Region, run, thread
 from .verdicts import judge
 
 # A closure that still overflows after the scale has been halved this often is not finite at any scale.
@@ -32,7 +33,8 @@ def step(stash: Stash, original: Callable[..., Any], *args: Any, **kwargs: Any) 
     stash.refresh()
     if state_dicts.loans:
         state_dicts.end_loans(stash.weights())
-    masters.catch_up(stash.masters)
+    if stash.masters:
+        masters.catch_up(stash.masters)
     if callable(kwargs.get("closure")):
         kwargs["closure"] = _supervise(stash, kwargs["closure"])
     elif args and callable(args[0]):
@@ -45,19 +47,20 @@ def step(stash: Stash, original: Callable[..., Any], *args: Any, **kwargs: Any) 
             return _skip(stash)
 
     found_inf, stash.found_inf, stash.stepping = stash.found_inf, None, True
+    region = thread.region
     try:
         if found_inf is not None:
             stash.optimizer.grad_scale, stash.optimizer.found_inf = None, found_inf
-        if run.ambient:
-            with uncast():
-                result = original(*args, **kwargs)
-        else:
+        # An optimizer's own arithmetic is never cast.
+        if run.ambient and region is Region.NORMAL:
+            thread.region = Region.UNCAST
+        with autocast_off(run.autocast):
             result = original(*args, **kwargs)
     except _Skipped as skipped:
         _skip(stash)
         return skipped.loss
     finally:
-        stash.stepping = False
+        stash.stepping, thread.region = False, region
         if found_inf is not None:
             del stash.optimizer.grad_scale, stash.optimizer.found_inf
     stash.has_stepped, stash.has_new_grads = True, False

@@ -26,12 +26,13 @@ def judge(scaler: Any, loss_id: int, stashes: Sequence[Stash], check: OverflowCh
 
 
 def can_skip_on_device(stashes: Sequence[Stash]) -> bool:
-    """Whether the verdict can stay on the device: torch's own fused optimizers read it there."""
+    """Whether this pass's verdict can stay on the device, where torch's own fused optimizers read it."""
     for stash in stashes:
-        optimizer = stash.optimizer
-        if type(optimizer) not in _SKIP_ON_DEVICE or len(stash.attached) > 1 or stash.stepping or stash.has_new_grads:
+        if type(stash.optimizer) not in _SKIP_ON_DEVICE or len(stash.attached) > 1:
             return False
-        if not stash.has_stepped or stash.unchecked or not all(group.get("fused") for group in optimizer.param_groups):
+        if not stash.has_stepped or stash.stepping or stash.has_new_grads or stash.unchecked:
+            return False
+        if not all(group.get("fused") for group in stash.optimizer.param_groups):
             return False
         if any(param.grad is not None for param in stash.direct):
             return False

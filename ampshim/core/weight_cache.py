@@ -13,12 +13,20 @@ from .compat import is_capturing
 
 # An entry holds its weight, so that the id stays unique.
 _casts: dict[int, tuple[Tensor, int, Tensor]] = {}
+_HALF = torch.float16
 clear = _casts.clear
 
 
+def is_usable() -> bool:
+    return torch.is_grad_enabled() and not is_capturing()
+
+
 def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    if type(tensor) is not Parameter or not torch.is_grad_enabled() or is_capturing():
-        return convert(tensor, dtype)
+    return cast_weight(tensor, dtype) if type(tensor) is Parameter and is_usable() else convert(tensor, dtype)
+
+
+def cast_weight(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """`cast`, for a caller that has already seen to its conditions."""
     key, version = id(tensor), tensor._version
     if key in _casts:
         _, seen, copy = _casts[key]
@@ -26,14 +34,14 @@ def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
             # A write through `.data` leaves no trace, so the copy saves memory but is filled afresh.
             copy.data.copy_(tensor.detach())
             return copy
-    copy = convert(tensor, dtype)
+    copy = tensor.half() if dtype is _HALF else tensor.to(dtype)
     _casts[key] = tensor, version, copy
     return copy
 
 
 def convert(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """`tensor.to(dtype)`, without the microsecond that `to` spends on its overloads."""
-    if dtype is torch.float16:
+    if dtype is _HALF:
         return tensor.half()
     return tensor.float() if dtype is torch.float32 else tensor.to(dtype)
 

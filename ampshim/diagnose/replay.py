@@ -8,7 +8,8 @@ from typing import Any, Sequence
 
 import torch
 
-from ..core.regions import autocast_off, uncast
+from ..core.compat import autocast_off
+from ..core.regions import uncast
 from .counting import Op, Shape, synchronize
 
 # The fused attention and RNN kernels carry state that a shape does not describe.

@@ -10,6 +10,7 @@ from ..core import casting
 from ..core.containers import float_dtypes
 from ..core.wrappers import lookup
 from ..patching import Patches
+from ..rules import RULES
 from .apex_modules import amp, by_name
 
 _TARGETS = {"maybe_half": "float16", "maybe_float": "float32", "maybe_bfloat16": "bfloat16"}
@@ -40,7 +41,8 @@ def _factory(make: Callable[[Any, dict[str, Any]], Any]) -> Callable[..., None]:
 def _cast(function: Any, given: dict[str, Any]) -> Any:
     dtype = _target(given["cast_fn"])
     torch_op = casting.is_torch_namespace(given["mod"])
-    wrapper = casting.to_dtype(function, dtype, cache=dtype is not torch.float32, float64=True, torch_op=torch_op)
+    sparse = torch_op and given["fn"] in RULES and RULES[given["fn"]].sparse
+    wrapper = casting.to_dtype(function, dtype, float64=True, torch_op=torch_op, sparse=sparse)
     if not given["verbose"]:
         return wrapper
 
@@ -53,8 +55,7 @@ def _cast(function: Any, given: dict[str, Any]) -> Any:
 
 
 def _for_decorator(call: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
-    dtype = _target(args[1])
-    return casting.to_dtype(args[0], dtype, cache=dtype is not torch.float32, float64=True)
+    return casting.to_dtype(args[0], _target(args[1]), float64=True)
 
 
 def _target(cast_function: Any) -> torch.dtype:

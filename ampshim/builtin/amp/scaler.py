@@ -22,6 +22,8 @@ class LossScaler:
     """
 
     device_scale: Tensor | None = None
+    # A scaler that apex pickled opens as one of these, and has no factor of its own.
+    _scale_factor = 2.0
 
     def __init__(
         self,
@@ -39,26 +41,12 @@ class LossScaler:
         self._min_loss_scale, self._max_loss_scale = min_loss_scale, max_loss_scale
         self._has_overflow = False
 
-    # Kept in __dict__ under apex's names, so that a scaler that apex pickled opens as one of these.
-    @property
-    def _loss_scale(self) -> float:
-        self._to_host()
-        return vars(self)["_loss_scale"]  # type: ignore[no-any-return]
-
-    @_loss_scale.setter
-    def _loss_scale(self, value: float) -> None:
-        self._to_host()
-        vars(self)["_loss_scale"] = value
-
-    @property
-    def _unskipped(self) -> int:
-        self._to_host()
-        return vars(self)["_unskipped"]  # type: ignore[no-any-return]
-
-    @_unskipped.setter
-    def _unskipped(self, value: int) -> None:
-        self._to_host()
-        vars(self)["_unskipped"] = value
+    def __getattr__(self, name: str) -> Any:
+        # These two are absent while they live on the device.
+        if name in ("_loss_scale", "_unskipped") and self.device_scale is not None:
+            self._to_host()
+            return getattr(self, name)
+        raise AttributeError(f"'LossScaler' object has no attribute {name!r}")
 
     def loss_scale(self) -> float:
         return self._loss_scale
@@ -68,7 +56,9 @@ class LossScaler:
 
     def update_scale(self) -> bool:
         """Count one backward pass. Returns whether its step must be skipped."""
-        factor = getattr(self, "_scale_factor", 2.0)
+        if self.device_scale is not None:
+            self._to_host()
+        factor = self._scale_factor
         if self._has_overflow and self.dynamic:
             self._loss_scale = max(self._loss_scale / factor, self._min_loss_scale or LOWEST_SCALE)
             self._unskipped = 0
@@ -96,14 +86,15 @@ class LossScaler:
 
     def on_device(self, device: torch.device) -> bool:
         """Move the scale to the device, if the last pass was clean. Returns whether it is there."""
-        if self.device_scale is not None and (self._passes >= _POLL_EVERY or self.device_scale.device != device):
-            self._to_host()
-            return False  # one pass on the host, where an overflow is seen and explained
-        if self.device_scale is None and self.dynamic and 0 < self._unskipped < self._scale_seq_len:
-            self._clean = torch.full((), self._unskipped, dtype=torch.int32, device=device)
+        if self.device_scale is not None:
+            written = "_loss_scale" in vars(self) or "_unskipped" in vars(self)
+            if written or self._passes >= _POLL_EVERY or self.device_scale.device != device:
+                self._to_host()  # for one pass at least, so that an overflow is seen and explained
+        elif self.dynamic and 0 < self._unskipped < self._scale_seq_len:
+            self._clean = torch.full((), vars(self).pop("_unskipped"), dtype=torch.int32, device=device)
             self._skips = torch.zeros((), dtype=torch.float32, device=device)
             self._passes: int = 0
-            self.device_scale = torch.full((), self._loss_scale, dtype=torch.float32, device=device)
+            self.device_scale = torch.full((), vars(self).pop("_loss_scale"), dtype=torch.float32, device=device)
         return self.device_scale is not None
 
     def update_on_device(self, found_inf: Tensor) -> None:
@@ -120,6 +111,9 @@ class LossScaler:
     def _to_host(self) -> None:
         if self.device_scale is not None:
             scale, clean, skips = torch.stack([self.device_scale, self._clean.float(), self._skips]).tolist()
-            vars(self).update(device_scale=None, _loss_scale=scale, _unskipped=int(clean))
+            self.device_scale = None
+            # What the script has written meanwhile stands.
+            vars(self).setdefault("_loss_scale", scale)
+            vars(self).setdefault("_unskipped", int(clean))
             if skips:
                 say(f"Gradient overflow.  Skipped {int(skips)} of the last {self._passes} steps, loss scale {scale}")
