@@ -9,6 +9,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from . import builtin
 from .core.compat import OLDEST_FOR_BUILTIN, TORCH, has_gpu
 from .core.fix import Fix
 from .core.messages import log
@@ -18,6 +19,7 @@ from .fixes.imports import import_apex
 from .patching import Patches
 
 _BUILTIN = "ampshim.builtin."
+_OWN_FILE = builtin.__file__
 _OTHERS = ("multi_tensor_apply", "fp16_utils", "normalization", "optimizers", "parallel")
 _EXTENSIONS = {"optimizers": "amp_C", "normalization": "fused_layer_norm_cuda", "parallel": "apex_C"}
 
@@ -38,7 +40,7 @@ def provide_amp(patches: Patches, apex: Apex) -> str:
             log.warning("ampshim: %s.", remark[2:])
     if "apex" not in sys.modules:
         package = importlib.util.module_from_spec(ModuleSpec("apex", None, origin="ampshim", is_package=True))
-        package.__doc__ = "apex, as supplied by ampshim."
+        package.__doc__, package.__file__ = "apex, as supplied by ampshim.", _OWN_FILE
         patches.set(sys.modules, "apex", package)
     patches.set(sys.modules["apex"], "amp", amp)
     if old is not None:
@@ -53,7 +55,7 @@ def answer_probes(patches: Patches) -> None:
 
 def _provide_the_rest(patches: Patches) -> None:
     package = sys.modules["apex"]
-    real = find_apex() if hasattr(package, "__file__") and package.__file__ else None
+    real = None if package.__file__ == _OWN_FILE else find_apex()
     for name in _OTHERS:
         if real is None or not real.has(name):
             patches.set(package, name, _alias(patches, name))

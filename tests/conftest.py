@@ -18,7 +18,7 @@ def pytest_report_header():
 
 
 def pytest_generate_tests(metafunc):
-    chosen = any(mark.args[0] == "engine" for mark in metafunc.definition.iter_markers("parametrize"))
+    chosen = any("engine" in mark.args[0] for mark in metafunc.definition.iter_markers("parametrize"))
     if "engine" in metafunc.fixturenames and not chosen:
         metafunc.parametrize("engine", ["builtin", "apex"])
 

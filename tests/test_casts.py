@@ -139,7 +139,9 @@ def test_binary_cross_entropy_runs(amp, level):
 
 
 @MIXED
-@pytest.mark.parametrize("product", [torch.sparse.mm, lambda a, b: torch.spmm(a, b), lambda a, b: a @ b])
+@pytest.mark.parametrize(
+    "product", [lambda a, b: torch.sparse.mm(a, b), lambda a, b: torch.spmm(a, b), lambda a, b: a @ b]
+)
 @pytest.mark.parametrize("layout", ["to_sparse", "to_sparse_csr"])
 def test_sparse_products_run_in_fp32(amp, level, product, layout):
     setup(amp, level)
@@ -259,7 +261,8 @@ def test_edits_to_the_registries_are_obeyed(amp, monkeypatch):
 
 @pytest.mark.parametrize("late", [False, True])
 def test_a_registered_rule_acts_on_every_call_and_outlasts_initialize(amp, late):
-    extension = types.SimpleNamespace(wide=lambda t: t.dtype, even=lambda a, b: (a.dtype, b[0].dtype))
+    extension = types.ModuleType("extension")
+    extension.wide, extension.even = lambda t: t.dtype, lambda a, b: (a.dtype, b[0].dtype)
     if late:
         setup(amp, "O1")
     amp.register_half_function(torch, "einsum")

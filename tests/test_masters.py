@@ -36,7 +36,9 @@ WRITES = {
 @needs_torch(1, 13)
 @pytest.mark.parametrize("steps", [0, 2])
 @pytest.mark.parametrize("how", WRITES)
-def test_a_write_to_the_model_survives_the_next_step(amp, how, steps):
+def test_a_write_to_the_model_survives_the_next_step(amp, engine, how, steps):
+    if (engine, how) == ("apex", "old alias"):
+        pytest.skip("this engine makes masters at first use, and cannot know of an alias from before")
     net, optimizer = setup(amp, "O2")
     if how == "old alias":
         hold_alias(net)

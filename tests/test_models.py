@@ -217,7 +217,7 @@ def test_models_still_script(amp, level):
 @levels("O0", "O1", "O2")
 def test_an_rnn_still_scripts(amp, level):
     setup(amp, level)
-    layer, data = nn.LSTM(4, 4), torch.randn(3, 2, 4)
+    layer, data = nn.Sequential(nn.LSTM(4, 4)), torch.randn(3, 2, 4)
     assert close(torch.jit.script(layer)(data)[0], layer(data)[0], 1e-2)
 
 

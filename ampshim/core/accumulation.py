@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from typing import Sequence
+from typing import Any, Sequence
 
 import torch
 from torch import Tensor
@@ -13,6 +13,10 @@ from .compat import NARROW, add_each, copy_each
 from .gradients import OverflowCheck, Scale, rescale, unscale
 from .masters import Master
 from .messages import world_size
+
+
+# When gradients accumulate, the flat buffer is only scratch, and holds at most this many elements.
+_MOST_SCRATCH = 2**24
 
 
 class DirectGrads:
@@ -78,6 +82,8 @@ class MasterGrads:
         for master in self.masters:
             grad = master.param.grad
             if grad is None:
+                if master.grad_version is not None and master.value.grad is not None:
+                    _restore_witness(master, scale)
                 continue
             master.grad_version = grad._version
             if grad.is_sparse:
@@ -96,10 +102,24 @@ class MasterGrads:
             _move([dense[index] for index in here], [grads[index] for index in here], scale, check)
 
 
+def _restore_witness(master: Master, scale: Scale) -> None:
+    """This pass did not reach the weight. Without a gradient on it, the master's would pass for zeroed."""
+    total: Any = master.value.grad
+    limit = torch.finfo(master.param.dtype).max
+    scaled = total * scale if total.is_sparse else (total * scale).clamp(-limit, limit)
+    master.param.grad = witness = scaled.to(master.param.dtype)
+    master.grad_version = witness._version
+
+
 def _move(masters: list[Master], grads: list[Tensor], scale: Scale, check: OverflowCheck | None) -> None:
     # One buffer makes the op count independent of depth. It is new each step, so that it is free during forward.
     layouts = [master.layout for master in masters]
     offsets = [0, *itertools.accumulate([layout[2] for layout in layouts])]
+    if offsets[-1] > _MOST_SCRATCH and len(masters) > 1 and masters[0].value.grad is not None:
+        half = len(masters) // 2
+        _move(masters[:half], grads[:half], scale, check)
+        _move(masters[half:], grads[half:], scale, check)
+        return
     flat = masters[0].value.new_zeros(offsets[-1])
     view = flat.as_strided
     views = [view(layout[0], layout[1], offset) for layout, offset in zip(layouts, offsets)]

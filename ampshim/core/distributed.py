@@ -6,7 +6,6 @@ import weakref
 from typing import Any, Callable, Sequence
 
 import torch
-import torch.distributed as dist
 
 from ..patching import Patches
 from . import masters
@@ -55,7 +54,7 @@ def _broadcast_masters(wrapper: Any) -> None:
     exact = [master for master in found if master is not None and master.exact]
     masters.catch_up([master for master in found if master is not None])
     for master in exact:
-        group, value = wrapper.process_group, master.value.detach()
+        value = master.value.detach()
         sent = value.contiguous()
-        dist.broadcast(sent, dist.get_global_rank(group, 0), group=group)
+        wrapper.process_group.broadcast(sent, 0).wait()
         value.copy_(sent)

@@ -9,6 +9,7 @@ from typing import Any, Callable
 import torch
 from torch import Tensor
 
+from ..patching import Patches
 from . import state_dicts
 from .compat import is_compiling
 from .containers import map_nested
@@ -90,6 +91,8 @@ def cast_forward(
     vars(model)["forward"] = CastForward(model, inner, inputs, outputs)
     if installation.patches.claim("replicas"):
         _rebind_replicas()
+        if hasattr(getattr(torch.jit, "_recursive", None), "create_script_module"):
+            installation.patches.wrap(torch.jit._recursive, "create_script_module", _script)
 
 
 def _rebind(replica: torch.nn.Module) -> None:
@@ -114,3 +117,22 @@ def _rebind_replicas() -> None:
         return result
 
     installation.patches.set(owner, name, imitate(replicate, original))
+
+
+def _script(call: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
+    """TorchScript compiles the model's own forward. The casts go around the result, and not into a saved file."""
+    model, hidden = args[0], Patches()
+    for module in model.modules():
+        forward = vars(module).get("forward")
+        if isinstance(forward, CastForward):
+            hidden.set(vars(module), "forward", forward.inner)
+            if forward.inner is None:
+                del vars(module)["forward"]
+    try:
+        scripted = call(*args, **kwargs)
+    finally:
+        hidden.undo()
+    forward = vars(model).get("forward")
+    if isinstance(forward, CastForward) and (forward.inputs or forward.outputs) and scripted._c._has_method("forward"):
+        cast_forward(scripted, None, forward.inputs, forward.outputs)
+    return scripted

@@ -210,11 +210,12 @@ def _normalize(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[s
     if len(found) == 1 or torch.float64 in found:
         return function(*args, **kwargs)
     stored = given["running_mean"].dtype if "running_mean" in given else torch.float32
-    target = torch.float32 if thread.region is Region.FP32 else stored
+    target = torch.float32 if run.ambient or thread.region is Region.FP32 else stored
     fixed = {name: _caster(target)(given[name]) for name in given if name != "input" or target in NARROW}
     args, kwargs = _substitute(names, args, kwargs, fixed)
     result = function(*args, **kwargs)
-    if target is not stored:
+    updates = args[5] if len(args) > 5 else kwargs.get("training", kwargs.get("use_input_stats"))
+    if target is not stored and updates:
         for name in names[3:]:
             given[name].copy_(fixed[name])
     return result

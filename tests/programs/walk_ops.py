@@ -99,19 +99,20 @@ def forms(op):
             yield form, variant
 
 
+def usable_ops(amp):
+    with amp.disable_casts():  # imported last, so that the database holds the patched functions
+        from torch.testing._internal.common_methods_invocations import op_db
+
+    public = [op for op in op_db if not op.name.startswith(("_", "torch.ops", "jiterator"))]
+    return [op for op in public if torch.float32 in op.supported_dtypes(engines.DEVICE)]
+
+
 def main(engine, level, dtype="float16"):
     warnings.simplefilter("ignore")
     amp = engines.start(engine, dtype=dtype)
     amp.initialize(torch.nn.Linear(1, 1).to(engines.DEVICE), opt_level=level, verbosity=0)
-    with amp.disable_casts():  # imported last, so that the database holds the patched functions
-        from torch.testing._internal.common_methods_invocations import op_db
-
     report = {"tried": 0, "faults": {}, "changed in fp32": []}
-    for op in op_db:
-        if torch.float32 not in op.supported_dtypes(engines.DEVICE) or op.name.startswith(
-            ("_", "torch.ops", "jiterator")
-        ):
-            continue
+    for op in usable_ops(amp):
         fault = check(op, amp, getattr(torch, dtype), MIXES)
         report["tried"] += fault is not None
         if fault:

@@ -1,0 +1,164 @@
+"""Checks on two gloo ranks, which mp.spawn starts after a plain install().
+
+python -m tests.programs.two_ranks ENGINE FOLDER
+"""
+
+import contextlib
+import copy
+import itertools
+import os
+import sys
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from tests.support import engines
+from tests.support.kit import back, close, scale, sgd
+
+
+def batch(index):
+    return torch.randn(4, 4, generator=torch.Generator().manual_seed(index))
+
+
+def same_on_all_ranks(tensor):
+    gathered = [torch.empty_like(tensor) for _ in range(2)]
+    dist.all_gather(gathered, tensor.detach().contiguous())
+    return torch.equal(*gathered)
+
+
+def flat(tensors):
+    return torch.cat([tensor.detach().flatten().float() for tensor in tensors])
+
+
+def prepare(amp, wrapper, level, net=None, **options):
+    torch.manual_seed(dist.get_rank())
+    net = net or nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 2))
+    net, optimizer = amp.initialize(net, sgd(net.parameters()), opt_level=level, max_loss_scale=256.0, **options)
+    return wrapper(net), optimizer
+
+
+def one_process(amp, optimizer, batches):
+    """fp32's gradient of the mean loss over the batches, at the masters' values."""
+    twin = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 2))
+    nn.utils.vector_to_parameters(flat(amp.master_params(optimizer)), twin.parameters())
+    with amp.disable_casts():
+        return flat(torch.autograd.grad(twin(torch.cat(batches)).pow(2).mean(), list(twin.parameters())))
+
+
+def gradients_are_those_of_the_joined_batch(amp, wrapper, level):
+    model, optimizer = prepare(amp, wrapper, level, verbosity=0)
+    for step, unsynced in enumerate((False, True, True, False)):
+        optimizer.zero_grad()
+        want = one_process(amp, optimizer, [batch(10 * step + index) for index in range(6)])
+        for micro in range(3):
+            with model.no_sync() if unsynced and micro < 2 else contextlib.nullcontext():
+                back(amp, model(batch(10 * step + 2 * micro + dist.get_rank())).float().pow(2).mean() / 3, optimizer)
+        assert close(flat(param.grad for param in amp.master_params(optimizer)), want, 2e-3)
+        optimizer.step()
+        assert same_on_all_ranks(flat(amp.master_params(optimizer)))
+
+
+def an_overflow_on_one_rank_skips_all(amp, wrapper, level):
+    model, optimizer = prepare(amp, wrapper, level)
+    for count, bad_micro in enumerate((0, 1), 1):
+        optimizer.zero_grad()
+        before = flat(amp.master_params(optimizer))
+        for micro in range(2):
+            with model.no_sync() if micro == 0 else contextlib.nullcontext():
+                factor = 1e9 if (micro, dist.get_rank()) == (bad_micro, 1) else 1
+                back(amp, model(batch(micro)).float().mean() * factor, optimizer)
+        optimizer.step()
+        assert close(flat(amp.master_params(optimizer)), before) and scale(amp) == 256 / 2**count
+        assert same_on_all_ranks(torch.tensor(amp.state_dict()["loss_scaler0"]["unskipped"]))
+
+
+def masters_agree_however_the_weights_were_shared(amp, wrapper, level):
+    def load_on_rank_0(net):
+        if dist.get_rank() == 0:
+            net.load_state_dict({name: torch.randn(value.shape) for name, value in net.state_dict().items()})
+        return wrapper(net)
+
+    def broadcast_by_hand(net):
+        with torch.no_grad():
+            for param in net.parameters():
+                dist.group.WORLD.broadcast(param, 0).wait()
+        return net
+
+    for share in (load_on_rank_0, broadcast_by_hand):
+        model, optimizer = prepare(amp, share, level, verbosity=0)
+        back(amp, model(batch(0)).float().mean(), optimizer)
+        optimizer.step()
+        assert same_on_all_ranks(flat(amp.master_params(optimizer)))
+
+
+class Irregular(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.used, self.unused = nn.Linear(4, 4), nn.Linear(4, 4)
+
+    def forward(self, data):
+        return checkpoint(self.used, self.used(data), use_reentrant=True)
+
+
+def apexs_ddp_takes_what_torchs_does_not(amp):
+    from apex.parallel import DistributedDataParallel
+
+    for net, options in itertools.product(
+        (Irregular, lambda: nn.Linear(4, 4)), ({}, {"gradient_predivide_factor": 2.0})
+    ):
+        model, optimizer = prepare(
+            amp, lambda net, options=options: DistributedDataParallel(net, **options), "O2", net(), verbosity=0
+        )
+        for step in range(3):
+            model.disable_allreduce()
+            back(amp, model(batch(dist.get_rank())).mean(), optimizer)
+            model.enable_allreduce()
+            output = model(batch(2 + step + dist.get_rank()))
+            for power in (1, 2):
+                with amp.scale_loss(output.pow(power).mean(), optimizer) as scaled:
+                    scaled.backward(retain_graph=True)
+            optimizer.step()
+            assert same_on_all_ranks(flat(amp.master_params(optimizer)))
+    summing = DistributedDataParallel(nn.Linear(4, 1), gradient_average=False, delay_allreduce=True)
+    summing(batch(0)).sum().backward()
+    assert close(summing.module.bias.grad, 8)
+
+
+def sync_batch_norm_sees_the_joined_batch(amp):
+    from apex import parallel
+
+    amp.initialize([], opt_level="O0", verbosity=0)
+    whole = nn.Sequential(nn.BatchNorm1d(4, momentum=None))
+    nn.init.constant_(whole[0].weight, 2.0)
+    part = parallel.convert_syncbn_model(copy.deepcopy(whole), parallel.create_syncbn_process_group(2))
+    rows = slice(0, 1) if dist.get_rank() else slice(1, 4)
+    data = (100 + batch(0)).requires_grad_()
+    want, got = whole(data), part(data[rows])
+    grads = [torch.autograd.grad(out.pow(3).sum(), data)[0][rows] for out in (want, got)]
+    assert isinstance(part[0], parallel.SyncBatchNorm) and close(got, want[rows], 1e-3) and close(*grads, 2e-2)
+    assert close(part[0].running_var, whole[0].running_var, 1e-4) and close(part.eval()(data), whole.eval()(data), 1e-3)
+    assert dist.get_world_size(parallel.create_syncbn_process_group(1)) == 1
+
+
+def rank_main(rank, engine, folder):
+    if engine == "apex":
+        engines.offer_apex()
+    from apex import amp, parallel
+
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+    dist.init_process_group("gloo", init_method=f"file://{folder}/rendezvous", rank=rank, world_size=2)
+    wrappers = (nn.parallel.DistributedDataParallel, parallel.DistributedDataParallel)
+    for wrapper, level in itertools.product(wrappers, ("O1", "O2")):
+        gradients_are_those_of_the_joined_batch(amp, wrapper, level)
+        an_overflow_on_one_rank_skips_all(amp, wrapper, level)
+        masters_agree_however_the_weights_were_shared(amp, wrapper, level)
+    apexs_ddp_takes_what_torchs_does_not(amp)
+    sync_batch_norm_sees_the_joined_batch(amp)
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    engines.start(sys.argv[1])
+    torch.multiprocessing.spawn(rank_main, tuple(sys.argv[1:]), nprocs=2)
