@@ -44,7 +44,7 @@ class Metadata:
         # The caller is importlib.metadata or its backport, and expects its own class.
         library = sys.modules[type(context).__module__]
 
-        class Distribution(library.Distribution):  # type: ignore[name-defined,misc]
+        class Distribution(library.Distribution):  # type: ignore[name-defined]
             def read_text(self, filename: str) -> str | None:
                 metadata = "Metadata-Version: 2.1\nName: apex\nVersion: 0.1\nSummary: Supplied by ampshim\n"
                 return {"METADATA": metadata, "top_level.txt": "apex\n"}.get(filename)

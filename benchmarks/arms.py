@@ -60,6 +60,7 @@ class Trainer:
         self.setup_only = Patches()
         self._check_hardware()
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = arm.library == "tf32"
+        self.amp: Any
         self.amp, level = self._import_amp(apex_path) if arm.level else (None, "")
         torch.manual_seed(0)
         self.task = WORKLOADS[workload](Setting(size, self._fp32_region(), arm.workaround)).to(device)
@@ -102,7 +103,7 @@ class Trainer:
         if self.arm.library == "native":
             return lambda: torch.autocast(self.device.type, enabled=False)
         if self.arm.library == "stock":
-            return self.amp.disable_casts  # type: ignore[no-any-return]
+            return self.amp.disable_casts
         return ampshim.fp32 if self.arm.level else contextlib.nullcontext
 
     def step(self) -> Tensor:

@@ -19,7 +19,7 @@ _TYPE = torch.Tensor.type
 def for_steps(patches: Patches) -> None:
     """What apex needs all the time. None of it slows a call down."""
     patches.set(torch.Tensor, "is_cuda", True)
-    patches.set(torch.version, "cuda", torch.version.cuda or "12.1")
+    patches.set(torch.version, "cuda", "12.1")  # apex lists bmm by this
     patches.set(torch.nn.RNNBase, "flatten_parameters", flatten)
     for kind in _KINDS:
         if hasattr(torch, f"{kind}Tensor"):

@@ -76,9 +76,8 @@ def main():
     try:
         sound = read_wav(args.wav) if args.wav else make_sound()
     except (OSError, EOFError, ValueError, wave.Error) as error:
-        parser.error(
-            f"cannot use {args.wav}: {error or 'it is cut short'}. It must be a PCM WAV file; `sox IN -t wavpcm -b 16 OUT.wav` makes one"
-        )
+        cure = "It must be a PCM WAV file: `sox IN -t wavpcm -b 16 OUT.wav` makes one"
+        parser.error(f"cannot use {args.wav}: {str(error) or 'it is cut short'}. {cure}")
 
     torch.manual_seed(0)
     device = "cuda" if torch.cuda.is_available() else "cpu"

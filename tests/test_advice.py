@@ -9,7 +9,7 @@ from torch import nn
 
 from ampshim.core import hardware
 
-from .support.kit import adam, back, close, levels, needs_torch, ones, setup
+from .support.kit import adam, back, close, initialize, levels, needs_torch, ones
 
 pytestmark = needs_torch(2, 3)
 
@@ -45,7 +45,7 @@ def reports(caplog):
 
 @levels("O1", "O2")
 def test_the_first_skips_get_one_line_and_no_watch(amp, level, caplog):
-    net, optimizer = setup(amp, level, loss_scale="dynamic", verbosity=1)
+    net, optimizer = initialize(amp, level, loss_scale="dynamic", verbosity=1)
     call = nn.Module.__call__
     run_steps(amp, net, optimizer, ones(), 6, lambda output: 4 * output.float().sum())
     assert [record.getMessage() for record in caplog.records] == [
@@ -56,7 +56,7 @@ def test_the_first_skips_get_one_line_and_no_watch(amp, level, caplog):
 
 @levels("O1", "O2")
 def test_a_forward_overflow_is_traced_to_its_module_once(amp, level, caplog):
-    net, optimizer = setup(amp, level, network(Apply(lambda t: t @ t.T @ t)), loss_scale="dynamic")
+    net, optimizer = initialize(amp, level, network(Apply(lambda t: t @ t.T @ t)), loss_scale="dynamic")
     call = nn.Module.__call__
     run_steps(amp, net, optimizer, 300 * ones())
     (report,) = reports(caplog)
@@ -73,7 +73,7 @@ def test_a_forward_overflow_is_traced_to_its_module_once(amp, level, caplog):
 
 @levels("O1", "O2")
 def test_a_backward_overflow_is_traced_when_the_scale_collapses(amp, level, caplog):
-    net, optimizer = setup(amp, level, network(Apply(lambda t: (t - 1).sqrt())), loss_scale="dynamic")
+    net, optimizer = initialize(amp, level, network(Apply(lambda t: (t - 1).sqrt())), loss_scale="dynamic")
     run_steps(amp, net, optimizer, ones(), 16)
     assert not reports(caplog)
     run_steps(amp, net, optimizer, ones())
@@ -82,7 +82,7 @@ def test_a_backward_overflow_is_traced_when_the_scale_collapses(amp, level, capl
 
 
 def test_skips_at_the_users_floor_are_traced(amp, caplog):
-    net, optimizer = setup(
+    net, optimizer = initialize(
         amp, "O1", network(Apply(lambda t: (t - 1).sqrt())), loss_scale="dynamic", min_loss_scale=2.0**15
     )
     run_steps(amp, net, optimizer, ones(), 8)
@@ -94,7 +94,7 @@ def test_skips_at_the_users_floor_are_traced(amp, caplog):
     [("batch", "batch was already not finite"), ("weight", "from 'head.bias' on"), ("loss", "but the loss is not")],
 )
 def test_a_bad_batch_weight_or_loss_is_told_apart(amp, caplog, fault, said):
-    net, optimizer = setup(amp, "O2", network(nn.Identity()), loss_scale="dynamic")
+    net, optimizer = initialize(amp, "O2", network(nn.Identity()), loss_scale="dynamic")
     if fault == "weight":
         nn.init.constant_(net.head.bias, torch.nan)
     data = ones() * (torch.nan if fault == "batch" else 1)
@@ -110,7 +110,7 @@ def test_watching_changes_no_result_and_ends_by_itself(install, level, caplog):
     def trained(**options):
         amp = install(**options)
         torch.manual_seed(0)
-        net, optimizer = setup(amp, level, network(nn.Dropout()), loss_scale="dynamic", max_loss_scale=64.0)
+        net, optimizer = initialize(amp, level, network(nn.Dropout()), loss_scale="dynamic", max_loss_scale=64.0)
         call = nn.Module.__call__
         run_steps(amp, net, optimizer, torch.nan * ones(), 1)
         watching = nn.Module.__call__ is not call
@@ -128,7 +128,7 @@ def warnings_of(amp, *levels, **options):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for level in levels:
-            setup(amp, level, **options)
+            initialize(amp, level, **options)
     return [str(warning.message) for warning in caught if str(warning.message).startswith("ampshim")]
 
 

@@ -85,7 +85,8 @@ from tests.support import engines, stand_in
 stand_in.install() if {available == "builtin"} else None
 engines.start({available!r})
 sys.path.insert(0, {str(folder)!r})
-pytest.main([{str(folder)!r}, "-q", "-p", "no:cacheprovider", "--import-mode=importlib", "--rootdir", {str(tmp_path)!r}, "--junitxml", {str(report)!r}])
+options = ["-p", "no:cacheprovider", "--import-mode=importlib", "--rootdir", {str(tmp_path)!r}]
+pytest.main([{str(folder)!r}, *options, "--junitxml", {str(report)!r}])
 """
     run("-B", "-c", code, cwd=tmp_path, timeout=3000)
     cases = list(xml.etree.ElementTree.parse(report).iter("testcase"))

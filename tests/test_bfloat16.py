@@ -5,7 +5,7 @@ from torch import nn
 from ampshim.core import hardware
 
 from .support import trees
-from .support.kit import adam, back, builtin_only, close, levels, needs_torch, ones, scale, setup, train
+from .support.kit import adam, back, builtin_only, close, initialize, levels, needs_torch, ones, scale, train
 from .support.process import run_code
 
 
@@ -15,7 +15,7 @@ def test_an_fp16_script_runs_in_bf16_with_no_scaling(install, level):
     amp, seen = install(dtype="bfloat16"), []
     net = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
     net[0].register_forward_hook(lambda module, args, output: seen.append(output.dtype))
-    net, optimizer = setup(amp, level, net, loss_scale="dynamic")
+    net, optimizer = initialize(amp, level, net, loss_scale="dynamic")
     back(amp, net(ones().half()).float().sum() * 2.0**30, optimizer)
     assert seen == [torch.bfloat16] and scale(amp) == 1 and close(list(amp.master_params(optimizer))[-1].grad, 2.0**31)
     assert torch.stft(torch.ones(32).bfloat16(), 8, return_complex=True).dtype == torch.complex64
@@ -28,12 +28,12 @@ def test_an_fp16_checkpoint_resumes_in_bf16(install, level):
     import ampshim
 
     amp = install()
-    net, optimizer = setup(amp, level, make=adam, loss_scale="dynamic")
+    net, optimizer = initialize(amp, level, make=adam, loss_scale="dynamic")
     train(amp, net, optimizer, range(8))
     saved = net.state_dict(), optimizer.state_dict(), amp.state_dict()
     ampshim.uninstall()
     amp = install(dtype=torch.bfloat16)
-    again, resumed = setup(amp, level, make=adam, loss_scale="dynamic")
+    again, resumed = initialize(amp, level, make=adam, loss_scale="dynamic")
     for target, state in zip((again, resumed, amp), saved):
         target.load_state_dict(state)
     assert scale(amp) == 1 and all(map(close, amp.master_params(resumed), amp.master_params(optimizer)))
@@ -42,12 +42,16 @@ def test_an_fp16_checkpoint_resumes_in_bf16(install, level):
 
 
 @builtin_only
-@pytest.mark.parametrize(("level", "weights"), [("O4", torch.float), ("O5", torch.bfloat16)])
+@pytest.mark.parametrize(("level", "weights"), [("O4", "float32"), ("O5", "bfloat16")])
 def test_rocms_levels(amp, level, weights):
     narrow = amp.bfloat16_function(lambda tensor: tensor.dtype)
-    net, optimizer = setup(amp, level, loss_scale=None)
+    net, optimizer = initialize(amp, level, loss_scale=None)
     back(amp, net(ones()).float().sum(), optimizer)
-    assert net.weight.dtype == weights and scale(amp) == 1 and close(list(amp.master_params(optimizer))[1].grad, 2)
+    assert (
+        net.weight.dtype == getattr(torch, weights)
+        and scale(amp) == 1
+        and close(list(amp.master_params(optimizer))[1].grad, 2)
+    )
     assert narrow(ones()) == nn.functional.linear(ones(), net.weight).dtype == torch.bfloat16
 
 
@@ -59,7 +63,8 @@ def test_rocms_own_o4_gets_the_rules():
         ampshim.install("apex")
         from apex import amp
         from tests.support.engines import DEVICE
-        gru, data = amp.initialize(torch.nn.GRU(4, 4).to(DEVICE), opt_level="O4", verbosity=0), torch.ones(4, 4).to(DEVICE)
+        gru = amp.initialize(torch.nn.GRU(4, 4).to(DEVICE), opt_level="O4", verbosity=0)
+        data = torch.ones(4, 4).to(DEVICE)
         print(torch.einsum("ij,jk", gru(data)[0], data).dtype)
     """
     assert run_code(code, tree="rocm").stdout.endswith("torch.bfloat16\n")
@@ -70,5 +75,5 @@ def test_a_gpu_without_bf16_is_refused(install, monkeypatch):
     monkeypatch.setattr(hardware, "describe", lambda device: hardware.Device.cuda("Tesla V100", (7, 0)))
     net = nn.Linear(4, 4)
     with pytest.raises(RuntimeError, match=r"Tesla V100 has no bf16.*Use fp16"):
-        setup(install(dtype="bfloat16"), "O2", net)
+        initialize(install(dtype="bfloat16"), "O2", net)
     assert net.weight.dtype == torch.float

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import matmul as early_matmul
 from torch import nn
 
-from .support.kit import back, builtin_only, close, levels, needs_torch, ones, setup
+from .support.kit import back, builtin_only, close, initialize, levels, needs_torch, ones
 
 pytestmark = needs_torch(2, 3)
 MIXED = levels("O1", "O2", "O3")
@@ -36,13 +36,13 @@ HIDE = [False, False, True, True]
     ],
 )
 def test_a_huge_mask_constant_becomes_the_lowest_half(amp, level, mask):
-    setup(amp, level)
+    initialize(amp, level)
     assert mask(torch.ones(4).half(), torch.tensor(HIDE)).tolist() == [1, 1, -65504, -65504]
 
 
 @MIXED
 def test_infinities_fp32_constants_and_large_indices_are_kept(amp, level):
-    setup(amp, level)
+    initialize(amp, level)
     assert torch.ones(4).half().masked_fill(torch.tensor(HIDE), -torch.inf)[3] == -torch.inf
     assert torch.ones(4).masked_fill(torch.tensor(HIDE), -1e9)[3] == -1e9
     long = torch.zeros(70_001).half()
@@ -67,7 +67,7 @@ def test_infinities_fp32_constants_and_large_indices_are_kept(amp, level):
     ],
 )
 def test_a_write_lands_in_its_destination(amp, level, dtypes, write):
-    setup(amp, level)
+    initialize(amp, level)
     table, values = torch.zeros(4, dtype=dtypes[0]), torch.full((2,), 3.0, dtype=dtypes[1], requires_grad=True)
     write(table, torch.tensor([0, 1]), values)
     assert table.dtype == dtypes[0] and table.tolist() == [3, 3, 0, 0]
@@ -88,13 +88,13 @@ def test_a_write_lands_in_its_destination(amp, level, dtypes, write):
     ],
 )
 def test_out_is_written_and_returned(amp, level, out_dtype, call, value):
-    setup(amp, level)
+    initialize(amp, level)
     out = torch.zeros(0, dtype=out_dtype)
     assert call(out) is out and out.shape == (2, 2) and close(out, value, 1e-6)
 
 
 def test_an_explicit_dtype_is_obeyed(amp):
-    setup(amp, "O1")
+    initialize(amp, "O1")
     half, double = ones().half(), torch.full((2,), 1 + 1e-12, dtype=torch.double)
     assert half.sum(dtype=torch.half).dtype == F.softmax(half, 1, dtype=torch.half).dtype == torch.half
     assert torch.linalg.vector_norm(half, dtype=torch.half).dtype == torch.half
@@ -102,7 +102,7 @@ def test_an_explicit_dtype_is_obeyed(amp):
 
 
 def test_keywords_and_float64_pass_through(amp):
-    setup(amp, "O1")
+    initialize(amp, "O1")
     assert torch.cat(tensors=[ones(), ones().half()], dim=0).dtype == torch.float
     assert F.linear(input=ones(), weight=ones(), bias=None).dtype == torch.half
     assert (ones().double() + ones()).dtype == (ones().half() * ones().double()).dtype == torch.double
@@ -111,7 +111,7 @@ def test_keywords_and_float64_pass_through(amp):
 
 @builtin_only
 def test_float64_is_never_narrowed(amp):
-    setup(amp, "O1")
+    initialize(amp, "O1")
     big = torch.full((2, 2), 1000.0, dtype=torch.double)
     assert close(big @ big, 2e6) and big.exp().dtype == big.cpu().dtype == torch.double
     assert nn.GRU(2, 2).double()(big)[0].dtype == torch.double
@@ -119,7 +119,7 @@ def test_float64_is_never_narrowed(amp):
 
 @builtin_only
 def test_in_place_operators_keep_their_tensor(amp):
-    setup(amp, "O1")
+    initialize(amp, "O1")
     total = alias = ones().half()
     total += ones()
     total **= 2
@@ -127,13 +127,13 @@ def test_in_place_operators_keep_their_tensor(amp):
 
 
 def test_in_place_forms_of_fp32_ops_run(amp):
-    setup(amp, "O1")
+    initialize(amp, "O1")
     assert close(ones().half().exp_(), 2.718, 1e-2) and close(ones().half().igamma_(ones()), 0.632, 1e-3)
 
 
 @MIXED
 def test_binary_cross_entropy_runs(amp, level):
-    setup(amp, level)
+    initialize(amp, level)
     loss = nn.BCELoss()(torch.full((4,), 0.5).half(), torch.ones(4))
     assert loss.dtype == torch.float and close(loss, 0.693147, 1e-5)
 
@@ -144,7 +144,7 @@ def test_binary_cross_entropy_runs(amp, level):
 )
 @pytest.mark.parametrize("layout", ["to_sparse", "to_sparse_csr"])
 def test_sparse_products_run_in_fp32(amp, level, product, layout):
-    setup(amp, level)
+    initialize(amp, level)
     assert close(product(getattr(1e5 * torch.eye(2), layout)(), ones().half()), 1e5)
 
 
@@ -152,7 +152,7 @@ def test_sparse_products_run_in_fp32(amp, level, product, layout):
 def test_attention_takes_any_mix_and_a_huge_mask(amp, level):
     query, mask = torch.randn(1, 2, 4, 8), torch.tensor(HIDE).float().expand(4, 4) * -1e9
     want = F.scaled_dot_product_attention(query, query, query, mask)
-    setup(amp, level)
+    initialize(amp, level)
     assert close(F.scaled_dot_product_attention(query.half(), query, query, attn_mask=mask), want, 1e-2)
     assert close(F.scaled_dot_product_attention(query, query, query, mask.half()), want, 1e-2)
 
@@ -163,12 +163,12 @@ def test_the_transformer_fast_path_runs(amp, level):
     data = torch.randn(2, 3, 4)
     with torch.no_grad():
         want = net(data)
-        assert close(setup(amp, level, net)[0](data), want, 2e-2)
+        assert close(initialize(amp, level, net)[0](data), want, 2e-2)
 
 
 @levels("O2", "O3")
 def test_fp32_input_follows_a_half_weight(amp, level):
-    layers, _ = setup(amp, level, nn.ModuleList([nn.Linear(4, 4), nn.Conv1d(2, 2, 1), nn.LayerNorm(4)]))
+    layers, _ = initialize(amp, level, nn.ModuleList([nn.Linear(4, 4), nn.Conv1d(2, 2, 1), nn.LayerNorm(4)]))
     assert layers[0](ones()).dtype == layers[1](ones()).dtype == (ones() @ layers[0].weight.T).dtype == torch.half
     # With no weight to follow, and in a norm, nothing is narrowed.
     assert (ones() @ ones().T.half()).dtype == layers[2](ones()).dtype == torch.float
@@ -176,7 +176,7 @@ def test_fp32_input_follows_a_half_weight(amp, level):
 
 @levels("O2", "O3")
 def test_calls_that_torch_accepts_are_left_alone(amp, level):
-    setup(amp, level)
+    initialize(amp, level)
     half = ones().half()
     results = [
         F.softmax(half, 1),
@@ -190,14 +190,14 @@ def test_calls_that_torch_accepts_are_left_alone(amp, level):
 
 
 def test_batch_norm_at_o3_still_updates_its_statistics(amp):
-    layers, _ = setup(amp, "O3", nn.ModuleList([nn.BatchNorm1d(4, momentum=1.0)]))
+    layers, _ = initialize(amp, "O3", nn.ModuleList([nn.BatchNorm1d(4, momentum=1.0)]))
     layers[0](3 * ones())
     assert close(layers[0].running_mean, 3)
 
 
 @MIXED
 def test_a_name_imported_before_initialize_has_its_rule(amp, level):
-    setup(amp, level)
+    initialize(amp, level)
     if level == "O1" and "ampshim" not in amp.__name__:
         from torch import stft  # apex's own O1 rules reach no alias, and must go on not reaching it
 
@@ -219,7 +219,7 @@ def test_torchvision_gets_rules_whenever_it_is_imported(amp, level, tmp_path, mo
     for name in ("torchvision", "torchvision.ops"):
         monkeypatch.setitem(sys.modules, name, None)
         del sys.modules[name]
-    setup(amp, level)
+    initialize(amp, level)
     from torchvision import ops
 
     assert ops.nms(ones(), ones().half(), 0.5) == ops.roi_align(ones().half(), [ones()], 2) == (torch.float,) * 2
@@ -230,7 +230,7 @@ def test_real_torchvision_detection_ops_take_mixed_input(amp):
     boxes, features = torch.tensor([[0.0, 0, 400, 400], [1, 1, 400, 400]]), torch.randn(1, 1, 8, 8).half()
     want = ops.roi_align(features.float(), [boxes], 2, 0.02)
     for level in ("O1", "O2"):
-        setup(amp, level)
+        initialize(amp, level)
         assert ops.nms(boxes, torch.tensor([0.9, 0.8]).half(), 0.5).tolist() == [0]
         assert close(ops.box_iou(boxes.half(), boxes.half()), 1, 1e-2)
         assert close(ops.RoIAlign(2, 0.02, -1)(features, [boxes]), want)
@@ -251,7 +251,7 @@ def test_edits_to_the_registries_are_obeyed(amp, monkeypatch):
     functions.FP16_FUNCS.remove("tensordot")
     functions.FP16_FUNCS.remove("einsum")
     functions.FP32_FUNCS.extend(["einsum", "fft.fftshift"])
-    setup(amp, "O1")
+    initialize(amp, "O1")
     assert F.softmax(ones(), dim=1).dtype == torch.half and F.linear(ones(), ones()).dtype == torch.float
     assert torch.einsum("ij,kj", ones().half(), ones().half()).dtype == torch.float
     assert torch.fft.fftshift(ones().half()).dtype == torch.float
@@ -264,14 +264,14 @@ def test_a_registered_rule_acts_on_every_call_and_outlasts_initialize(amp, late)
     extension = types.ModuleType("extension")
     extension.wide, extension.even = lambda t: t.dtype, lambda a, b: (a.dtype, b[0].dtype)
     if late:
-        setup(amp, "O1")
+        initialize(amp, "O1")
     amp.register_half_function(torch, "einsum")
     amp.register_float_function(F, "linear")
     amp.register_float_function(extension, "wide")
     amp.register_promote_function(extension, "even")
     for again in range(2):
         if again or not late:
-            setup(amp, "O1")
+            initialize(amp, "O1")
         assert torch.einsum("ij,kj", ones(), ones()).dtype == torch.half
         assert F.linear(ones().half(), ones()).dtype == extension.wide(ones().half()) == torch.float
         assert extension.even(ones(), b=[ones().half()]) == (torch.float, torch.float)
@@ -282,7 +282,7 @@ def test_a_registered_rule_acts_on_every_call_and_outlasts_initialize(amp, late)
 def test_decorators_wake_at_initialize(amp):
     narrow, wide = amp.half_function(lambda t: t.dtype), amp.float_function(lambda t: t.dtype)
     assert (narrow(ones()), wide(ones().half())) == (torch.float, torch.half)
-    setup(amp, "O1")
+    initialize(amp, "O1")
     assert (narrow(ones()), wide(t=ones().half())) == (torch.half, torch.float)
     with amp.disable_casts():
         assert (narrow(ones()), wide(ones().half())) == (torch.float, torch.half)
@@ -291,12 +291,12 @@ def test_decorators_wake_at_initialize(amp):
 @builtin_only
 def test_float_function_protects_at_o2(amp):
     wide = amp.float_function(lambda t: t.dtype)
-    setup(amp, "O2")
+    initialize(amp, "O2")
     assert wide(ones().half()) == torch.float
 
 
 def test_backward_is_not_cast_but_python_inside_it_is(amp):
-    net, optimizer = setup(amp, "O1")
+    net, optimizer = initialize(amp, "O1")
     seen, weight = [], torch.ones(2, 2, requires_grad=True)
     with amp.disable_casts():
         total = (torch.full((2, 2), 1e5) @ weight).sum()
@@ -317,7 +317,7 @@ def test_backward_is_not_cast_but_python_inside_it_is(amp):
 
 
 def test_a_reused_weight_is_never_stale(amp):
-    net, optimizer = setup(amp, "O1", nn.Linear(4, 4, bias=False))
+    net, optimizer = initialize(amp, "O1", nn.Linear(4, 4, bias=False))
     writes = [
         lambda value: net.weight.data.fill_(value),
         lambda value: setattr(net.weight, "data", torch.full((4, 4), float(value))),
@@ -333,7 +333,7 @@ def test_a_reused_weight_is_never_stale(amp):
 
 
 def test_a_cell_in_a_loop_keeps_one_copy_of_its_weights(amp):
-    cell, optimizer = setup(amp, "O1", nn.GRUCell(4, 8))
+    cell, _ = initialize(amp, "O1", nn.GRUCell(4, 8))
     saved, state = set(), None
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.add((t.data_ptr(), t.numel())) or t, lambda t: t):
         for _ in range(5):

@@ -11,7 +11,7 @@ from torch import nn
 import ampshim
 from ampshim.core.hardware import Device
 
-from .support.kit import adam, close, levels, needs_torch, ones, setup, train
+from .support.kit import adam, close, initialize, levels, needs_torch, ones, train
 from .support.process import run
 
 pytestmark = needs_torch(2, 3)
@@ -75,10 +75,12 @@ def test_syncs_are_counted_and_located():
     assert "syncs" in kinds(explanation)[:2] and "50 a step, 50 of them at test_explain.py:" in str(explanation)
 
 
-class Slow(torch.utils.data.IterableDataset):
-    def __iter__(self):
-        while True:
-            yield sum(range(1_000_000))
+class Slow:
+    def __len__(self):
+        return 100
+
+    def __getitem__(self, index):
+        return sum(range(1_000_000))
 
 
 @pytest.mark.parametrize("source", ["loader", "sleep"])
@@ -115,7 +117,7 @@ def test_training_goes_on_as_if_it_had_not_been_called(amp, level, form):
     def trained(explain):
         torch.manual_seed(0), random.seed(0)
         net = nn.Sequential(nn.Linear(4, 4), nn.Dropout(), nn.BatchNorm1d(4))
-        net, optimizer = setup(amp, level, net, adam, loss_scale="dynamic", max_loss_scale=16.0)
+        net, optimizer = initialize(amp, level, net, adam, loss_scale="dynamic", max_loss_scale=16.0)
         scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
 
         def step():

@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 import ampshim
 
-from .support.kit import back, builtin_only, close, levels, needs_torch, ones, setup
+from .support.kit import back, builtin_only, close, initialize, levels, needs_torch, ones
 
 pytestmark = needs_torch(2, 3)
 
@@ -34,7 +34,7 @@ def big(*shape):
     ],
 )
 def test_products_compute_in_fp32(amp, level, product):
-    setup(amp, level)
+    initialize(amp, level)
     with ampshim.fp32():
         assert close(product(), 180_000)
 
@@ -47,7 +47,7 @@ def test_products_compute_in_fp32(amp, level, product):
 def test_layers_with_half_weights_give_fp32s_result(amp, level, kind, dtype):
     layer, data = kind(4, 4).half().float(), torch.randn(3, 4).half()
     want = layer(data.float())[0]
-    setup(amp, level, nn.ModuleList([layer]))
+    initialize(amp, level, nn.ModuleList([layer]))
     with ampshim.fp32():
         got = layer(data.to(dtype))[0]
     assert got.dtype == torch.float and close(got, want, 1e-5)
@@ -55,7 +55,7 @@ def test_layers_with_half_weights_give_fp32s_result(amp, level, kind, dtype):
 
 @levels("O2", "O3")
 def test_gradients_and_statistics_reach_the_model(amp, level):
-    net, optimizer = setup(amp, level, nn.Sequential(nn.BatchNorm1d(4, momentum=1.0), nn.Linear(4, 4)))
+    net, optimizer = initialize(amp, level, nn.Sequential(nn.BatchNorm1d(4, momentum=1.0), nn.Linear(4, 4)))
     with ampshim.fp32():
         loss = net(3 * ones()).sum()
     back(amp, loss, optimizer)
@@ -63,7 +63,7 @@ def test_gradients_and_statistics_reach_the_model(amp, level):
 
 
 def test_writes_through_views_are_kept(amp):
-    setup(amp, "O2")
+    initialize(amp, "O2")
     table = torch.zeros(2, 2).half()
     with ampshim.fp32():
         table[0].add_(1)
@@ -78,7 +78,7 @@ def test_it_decorates_nests_ends_on_an_exception_and_keeps_to_its_thread(amp):
         with amp.disable_casts():
             return dtype(depth - 1) if depth else (big(2, 2) @ big(2, 2)).dtype
 
-    setup(amp, "O1")
+    initialize(amp, "O1")
     seen = [dtype(2)]
     with pytest.raises(KeyError), ampshim.fp32():
         thread = threading.Thread(target=lambda: seen.append((ones() @ ones().T).dtype))
@@ -96,7 +96,7 @@ def test_it_needs_no_install_and_stops_native_autocast():
 @pytest.mark.parametrize("reentrant", [True, False])
 @pytest.mark.parametrize(("level", "region"), [("O1", "disable_casts"), ("O1", "fp32"), ("O2", "fp32")])
 def test_a_checkpoint_recomputes_in_its_region(amp, level, region, reentrant):
-    layers, optimizer = setup(amp, level, nn.ModuleList([nn.Linear(4, 4, bias=False)]), loss_scale=2.0**-10)
+    layers, optimizer = initialize(amp, level, nn.ModuleList([nn.Linear(4, 4, bias=False)]), loss_scale=2.0**-10)
     nn.init.ones_(layers[0].weight)
     data = torch.full((1, 4), 1e5, requires_grad=True)
     with ampshim.fp32() if region == "fp32" else amp.disable_casts():
@@ -112,5 +112,5 @@ def test_it_holds_under_torch_compile(amp, level):
         with ampshim.fp32():
             return matrix @ matrix
 
-    setup(amp, level)
+    initialize(amp, level)
     assert close(torch.compile(scores, backend="aot_eager")(big(2, 2)), 180_000)

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from .support.kit import back, builtin_only, close, levels, ones, setup
+from .support.kit import back, builtin_only, close, initialize, levels, ones
 
 pytestmark = builtin_only
 DEFAULTS = {"lr": 1e-3, "bias_correction": True, "betas": (0.9, 0.999), "grad_averaging": True, "adam_w_mode": True}
@@ -132,7 +132,7 @@ def test_a_subclass_trains_under_amp(amp, optimizers, level, name):
         def step(self, closure=None):
             return super().step(closure)
 
-    net, optimizer = setup(amp, level, make=lambda params: Subclass(params, lr=0.05))
+    net, optimizer = initialize(amp, level, make=lambda params: Subclass(params, lr=0.05))
     losses = []
     for _ in range(10):
         optimizer.zero_grad()
@@ -212,7 +212,7 @@ def test_larc_scales_each_layers_step(amp, level, clip):
 
     net = nn.Linear(4, 4)
     nn.init.constant_(net.weight, 0.5), nn.init.zeros_(net.bias)
-    net, optimizer = setup(
+    net, optimizer = initialize(
         amp, level, net, lambda params: LARC(torch.optim.SGD(params, lr=0.1, weight_decay=0.5), clip=clip)
     )
     back(amp, net(ones()).sum(), optimizer)

@@ -10,7 +10,7 @@ import ampshim
 from ampshim.core.compat import TORCH
 
 from .support import engines, trees
-from .support.kit import apex_only, builtin_only, needs_torch, ones, setup
+from .support.kit import apex_only, builtin_only, initialize, needs_torch, ones
 from .support.process import run, run_code
 
 ORDERS = [
@@ -106,7 +106,7 @@ def test_each_fix_can_be_left_out_alone(install):
         ampshim.uninstall()
         amp = install(skip=[name])
         for level in ("O1", "O2"):
-            net, optimizer = setup(amp, level)
+            net, optimizer = initialize(amp, level)
             with amp.scale_loss(net(ones()).float().sum(), optimizer) as scaled:
                 scaled.backward()
             assert list(amp.master_params(optimizer))[1].grad.tolist() == [2.0] * 4, name
@@ -114,7 +114,7 @@ def test_each_fix_can_be_left_out_alone(install):
 
 
 def test_skipping_the_rules_leaves_them_out(install):
-    setup(install(skip=["rules"]), "O2")
+    initialize(install(skip=["rules"]), "O2")
     with pytest.raises(RuntimeError):
         torch.einsum("ik,kj->ij", ones(2, 2).half(), ones(2, 2))
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from .support.kit import adam, back, builtin_only, close, levels, needs_torch, ones, setup, sgd, train
+from .support.kit import adam, back, builtin_only, close, initialize, levels, needs_torch, ones, sgd, train
 
 
 def idle_step(amp, net, optimizer):
@@ -39,7 +39,7 @@ WRITES = {
 def test_a_write_to_the_model_survives_the_next_step(amp, engine, how, steps):
     if (engine, how) == ("apex", "old alias"):
         pytest.skip("this engine makes masters at first use, and cannot know of an alias from before")
-    net, optimizer = setup(amp, "O2")
+    net, optimizer = initialize(amp, "O2")
     if how == "old alias":
         hold_alias(net)
     train(amp, net, optimizer, range(steps))
@@ -50,7 +50,7 @@ def test_a_write_to_the_model_survives_the_next_step(amp, engine, how, steps):
 
 @needs_torch(1, 13)
 def test_reading_or_restoring_weights_keeps_the_masters_precision(amp):
-    net, optimizer = setup(amp, "O2")
+    net, optimizer = initialize(amp, "O2")
     train(amp, net, optimizer, range(3))
     before = [master.detach().clone() for master in amp.master_params(optimizer)]
     assert not close(before[0], net.weight)
@@ -65,7 +65,7 @@ def test_reading_or_restoring_weights_keeps_the_masters_precision(amp):
 def test_updates_below_halfs_resolution_add_up(amp):
     net = nn.Linear(4, 4)
     nn.init.constant_(net.bias, 1.0)
-    net, optimizer = setup(amp, "O2", net, lambda params: torch.optim.SGD(params, lr=5e-5))
+    net, optimizer = initialize(amp, "O2", net, lambda params: torch.optim.SGD(params, lr=5e-5))
     for _ in range(20):
         net.zero_grad()
         back(amp, net(ones()).sum(), optimizer)
@@ -74,19 +74,20 @@ def test_updates_below_halfs_resolution_add_up(amp):
 
 
 def test_a_write_to_the_masters_reaches_the_model(amp):
-    net, optimizer = setup(amp, "O2")
+    net, optimizer = initialize(amp, "O2")
     for master in amp.master_params(optimizer):
         master.data.copy_(torch.full(master.shape, 0.25))
     idle_step(amp, net, optimizer)
     assert close(net.weight, 0.25)
 
 
+@needs_torch(1, 6)
 def test_tied_weights_have_one_master(amp):
     net = nn.Sequential(nn.Linear(4, 4, bias=False), nn.Linear(4, 4, bias=False))
     net[1].weight = net[0].weight
     reference = copy.deepcopy(net)
     reference(ones()).sum().backward()
-    net, optimizer = setup(amp, "O2", net)
+    net, optimizer = initialize(amp, "O2", net)
     back(amp, net(ones()).sum(), optimizer)
     (master,) = amp.master_params(optimizer)
     assert net[0].weight is net[1].weight and close(master.grad, reference[0].weight.grad, 1e-2)
@@ -125,7 +126,7 @@ def test_unfreezing_and_add_param_group(amp):
 
 @pytest.mark.parametrize("load_first", [False, True])
 def test_small_adam_moments_survive_a_resume(amp, load_first):
-    net, optimizer = setup(amp, "O2", make=adam)
+    net, optimizer = initialize(amp, "O2", make=adam)
     back(amp, net(ones()).sum() * 1e-4, optimizer)
     optimizer.step()
     saved, net = copy.deepcopy(optimizer.state_dict()), nn.Linear(4, 4)
@@ -141,13 +142,13 @@ def test_small_adam_moments_survive_a_resume(amp, load_first):
 
 
 def resumed_equals_unbroken(amp, level, restore):
-    net, optimizer = setup(amp, level, make=adam, loss_scale="dynamic")
+    net, optimizer = initialize(amp, level, make=adam, loss_scale="dynamic")
     train(amp, net, optimizer, range(12))
     saved = copy.deepcopy(
         [net.state_dict(), optimizer.state_dict(), amp.state_dict(), list(amp.master_params(optimizer))]
     )
     train(amp, net, optimizer, range(12, 24))
-    again, resumed = setup(amp, level, make=adam, loss_scale="dynamic")
+    again, resumed = initialize(amp, level, make=adam, loss_scale="dynamic")
     again.load_state_dict(saved[0])
     amp.load_state_dict(saved[2])
     restore(resumed, saved[1], saved[3])
@@ -174,7 +175,7 @@ def test_nvidias_resume_recipe_is_exact(amp):
 
 @needs_torch(1, 13)
 def test_a_model_and_optimizer_copied_together_train_together(amp):
-    net, optimizer = setup(amp, "O2", make=adam)
+    net, optimizer = initialize(amp, "O2", make=adam)
     train(amp, net, optimizer, range(2))
     twin, twin_optimizer = copy.deepcopy((net, optimizer))
     train(amp, net, optimizer, range(2, 6))
@@ -184,7 +185,7 @@ def test_a_model_and_optimizer_copied_together_train_together(amp):
 
 @needs_torch(2, 3)
 def test_masters_follow_a_change_of_memory_format(amp):
-    net, optimizer = setup(amp, "O2", nn.Conv2d(2, 2, 2), lambda params: torch.optim.Adam(params, foreach=True))
+    net, optimizer = initialize(amp, "O2", nn.Conv2d(2, 2, 2), lambda params: torch.optim.Adam(params, foreach=True))
     optimizer.zero_grad()
     net.to(memory_format=torch.channels_last)
     data = torch.arange(8.0).view(1, 2, 2, 2)
@@ -194,7 +195,7 @@ def test_masters_follow_a_change_of_memory_format(amp):
 
 
 def test_the_stash_has_what_apexs_fused_sgd_reads(amp):
-    net, optimizer = setup(amp, "O2", nn.Sequential(nn.Linear(4, 4, bias=False), nn.BatchNorm1d(4)))
+    net, optimizer = initialize(amp, "O2", nn.Sequential(nn.Linear(4, 4, bias=False), nn.BatchNorm1d(4)))
     optimizer.zero_grad()
     stash, listed = optimizer._amp_stash, optimizer.param_groups[0]["params"]
     groups = [stash.fp16_groups[0], stash.fp32_from_fp16_groups[0], stash.fp32_from_fp32_groups[0]]

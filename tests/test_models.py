@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from .support.kit import back, builtin_only, close, levels, needs_torch, ones, setup, sgd, train
+from .support.kit import back, builtin_only, close, initialize, levels, needs_torch, ones, sgd, train
 from .support.process import run_code
 
 Pair = collections.namedtuple("Pair", "left right")
@@ -74,7 +74,7 @@ def test_containers_keep_their_type_and_the_callers_is_untouched(amp, pack, unpa
             seen.extend(unpack(each).dtype for each in (box, other))
             return box
 
-    net, _ = setup(amp, "O2", Echo(4, 4))
+    net, _ = initialize(amp, "O2", Echo(4, 4))
     given = pack(ones())
     result = net(given, other=given)
     assert seen == [torch.half] * 2 and type(result) is type(given)
@@ -83,7 +83,7 @@ def test_containers_keep_their_type_and_the_callers_is_untouched(amp, pack, unpa
 
 @levels()
 def test_copies_are_independent(amp, level):
-    net, _ = setup(amp, level)
+    net, _ = initialize(amp, level)
     want = net(ones())
     for twin in (copy.deepcopy(net), pickle.loads(pickle.dumps(net))):
         assert twin(ones()).dtype == want.dtype and close(twin(ones()), want)
@@ -95,7 +95,7 @@ def test_copies_are_independent(amp, level):
 @needs_torch(2, 3)
 @levels("O1", "O2")
 def test_a_saved_model_opens_where_nothing_is_installed(amp, level, tmp_path):
-    net, _ = setup(amp, level)
+    net, _ = initialize(amp, level)
     torch.save(net, tmp_path / "net.pt")
     code = f"""
         import sys, torch
@@ -109,7 +109,7 @@ def test_a_saved_model_opens_where_nothing_is_installed(amp, level, tmp_path):
 @needs_torch(1, 6)
 @levels("O1", "O2")
 def test_a_replica_runs_its_own_weights(amp, level):
-    net, _ = setup(amp, level)
+    net, _ = initialize(amp, level)
     replica = net._replicate_for_data_parallel()
     replica.weight, replica.bias = torch.zeros_like(net.weight), torch.zeros_like(net.bias)
     assert close(replica(ones()), 0) and not close(net(ones()), 0)
@@ -119,7 +119,7 @@ def test_a_replica_runs_its_own_weights(amp, level):
 @levels("O1", "O2", "O3")
 @pytest.mark.parametrize("keep_dict", [False, True])
 def test_an_ema_written_through_its_state_dict_moves(amp, level, keep_dict):
-    net, optimizer = setup(amp, level)
+    net, optimizer = initialize(amp, level)
     ema = copy.deepcopy(net)
     kept = ema.state_dict() if keep_dict else None
     for step in range(2):
@@ -131,7 +131,7 @@ def test_an_ema_written_through_its_state_dict_moves(amp, level, keep_dict):
 
 @levels("O2", "O3")
 def test_a_state_dict_is_fp32_and_a_snapshot(amp, level):
-    net, optimizer = setup(amp, level)
+    net, optimizer = initialize(amp, level)
     state = net.state_dict()
     before = state["weight"].clone()
     assert before.dtype == torch.float and net.state_dict(keep_vars=True)["weight"] is net.weight
@@ -144,14 +144,14 @@ def test_a_state_dict_is_fp32_and_a_snapshot(amp, level):
 
 
 def test_forward_keeps_its_signature_and_can_be_called_directly(amp):
-    net, _ = setup(amp, "O2")
+    net, _ = initialize(amp, "O2")
     assert list(inspect.signature(net.forward).parameters) == ["input"] and type(net) is nn.Linear
     assert net.forward(input=ones()).dtype == torch.float
 
 
 def test_cast_model_outputs(amp):
-    assert setup(amp, "O1", cast_model_outputs=torch.float)[0](ones()).dtype == torch.float
-    assert setup(amp, "O2", cast_model_outputs=torch.half)[0](ones()).dtype == torch.half
+    assert initialize(amp, "O1", cast_model_outputs=torch.float)[0](ones()).dtype == torch.float
+    assert initialize(amp, "O2", cast_model_outputs=torch.half)[0](ones()).dtype == torch.half
 
 
 def test_one_model_may_be_the_child_of_another(amp):
@@ -163,7 +163,7 @@ def test_one_model_may_be_the_child_of_another(amp):
 
 def test_batch_norm_stays_fp32_at_o2_unless_asked(amp):
     def dtypes(**options):
-        net, _ = setup(amp, "O2", nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)), **options)
+        net, _ = initialize(amp, "O2", nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)), **options)
         return net[0].weight.dtype, net[1].weight.dtype, net[1].running_var.dtype
 
     assert dtypes() == (torch.half, torch.float, torch.float)
@@ -174,7 +174,7 @@ def test_batch_norm_stays_fp32_at_o2_unless_asked(amp):
 @levels("O1", "O2")
 @pytest.mark.parametrize("reentrant", [True, False])
 def test_a_checkpointed_layer_can_be_used_twice(amp, level, reentrant):
-    net, optimizer = setup(amp, level)
+    net, optimizer = initialize(amp, level)
     data = ones().requires_grad_()
     outputs = [checkpoint(net, factor * data, use_reentrant=reentrant).float() for factor in (1, 2)]
     back(amp, sum(outputs).sum(), optimizer)
@@ -184,7 +184,7 @@ def test_a_checkpointed_layer_can_be_used_twice(amp, level, reentrant):
 @needs_torch(2, 3)
 @levels("O1", "O2")
 def test_a_trace_follows_the_weights(amp, level):
-    net, _ = setup(amp, level, block())
+    net, _ = initialize(amp, level, block())
     want = net.requires_grad_(False)(ones())
     traced = torch.jit.trace(net, ones(), check_trace=False)
     assert close(traced(ones()), want, 1e-2)
@@ -206,7 +206,7 @@ def test_models_still_script(amp, level):
 
     net, other, data = Everything(), Everything(), torch.randn(3, 4)
     wanted = net(data), other(data)
-    setup(amp, level, net)
+    initialize(amp, level, net)
     assert close(torch.jit.script(other)(data), wanted[1], 2e-2)
     scripted = torch.jit.script(net)
     assert close(scripted(data), wanted[0], 2e-2)
@@ -216,7 +216,7 @@ def test_models_still_script(amp, level):
 @builtin_only
 @levels("O0", "O1", "O2")
 def test_an_rnn_still_scripts(amp, level):
-    setup(amp, level)
+    initialize(amp, level)
     layer, data = nn.Sequential(nn.LSTM(4, 4)), torch.randn(3, 2, 4)
     assert close(torch.jit.script(layer)(data)[0], layer(data)[0], 1e-2)
 
@@ -235,7 +235,7 @@ def test_torch_compile_needs_no_graph_break(amp, level):
             return {"out": F.softmax(scores.float(), dim=1) @ hidden}
 
     torch._dynamo.reset()
-    net, optimizer = setup(amp, level, Attending())
+    net, optimizer = initialize(amp, level, Attending())
     data, grads = torch.randn(3, 4), []
     for model in (net, torch.compile(net, backend="aot_eager", fullgraph=True)):
         optimizer.zero_grad()
@@ -249,9 +249,9 @@ def test_torch_compile_needs_no_graph_break(amp, level):
 def test_a_model_that_holds_torch_functions_can_be_copied(amp, level):
     net = nn.Linear(4, 4)
     net.early = F.softmax, torch.stft, F.layer_norm, F.linear, torch.matmul, torch.fft.rfft
-    setup(amp, level, net)
+    initialize(amp, level, net)
     net.late = F.softmax, torch.stft, F.layer_norm, F.linear, torch.matmul, torch.fft.rfft
-    setup(amp, level)
+    initialize(amp, level)
     for twin in (copy.deepcopy(net), pickle.loads(pickle.dumps(net))):
         assert close(twin.early[3](ones(), ones()), 4) and close(twin.late[4](ones().half(), ones().T), 4)
 
@@ -259,7 +259,7 @@ def test_a_model_that_holds_torch_functions_can_be_copied(amp, level):
 @builtin_only
 @levels("O1", "O2")
 def test_a_model_may_already_be_in_data_parallel(amp, level):
-    net, optimizer = setup(amp, level, nn.DataParallel(nn.Linear(4, 4)))
+    net, optimizer = initialize(amp, level, nn.DataParallel(nn.Linear(4, 4)))
     back(amp, net(ones()).float().sum(), optimizer)
     assert close(list(amp.master_params(optimizer))[1].grad, 2)
 

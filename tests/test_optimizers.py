@@ -1,5 +1,6 @@
 """Loss scaling, and an optimizer that stays an ordinary one."""
 
+import gc
 import warnings
 
 import pytest
@@ -8,7 +9,7 @@ from torch import nn
 
 from ampshim.core import gradients
 
-from .support.kit import back, builtin_only, close, levels, needs_torch, ones, scale, setup, sgd, train
+from .support.kit import back, builtin_only, close, initialize, levels, needs_torch, ones, scale, sgd, train
 
 SCALED = levels("O1", "O2")
 
@@ -23,7 +24,7 @@ def total(net, factor=1.0):
 
 @SCALED
 def test_an_overflow_skips_one_step_and_halves_the_scale(amp, level, capsys):
-    net, optimizer = setup(amp, level, loss_scale="dynamic", verbosity=1)
+    net, optimizer = initialize(amp, level, loss_scale="dynamic", verbosity=1)
     before = net.weight.detach().clone()
     back(amp, total(net, 1e9), optimizer)
     optimizer.step()
@@ -36,7 +37,7 @@ def test_an_overflow_skips_one_step_and_halves_the_scale(amp, level, capsys):
 
 
 def test_the_scale_grows_up_to_its_ceiling_and_falls_to_its_floor(amp):
-    net, optimizer = setup(amp, "O1", loss_scale="dynamic", min_loss_scale=2.0**15, max_loss_scale=2.0**17)
+    net, optimizer = initialize(amp, "O1", loss_scale="dynamic", min_loss_scale=2.0**15, max_loss_scale=2.0**17)
     assert amp._amp_state.loss_scalers[0]._scale_seq_len == 2000
     amp._amp_state.loss_scalers[0]._scale_seq_len, seen = 2, []
     for factor in [1e-4] * 4 + [1e9] * 3:
@@ -48,7 +49,7 @@ def test_the_scale_grows_up_to_its_ceiling_and_falls_to_its_floor(amp):
 
 
 def test_the_scale_never_reaches_zero(amp):
-    net, optimizer = setup(amp, "O1", loss_scale="dynamic")
+    net, optimizer = initialize(amp, "O1", loss_scale="dynamic")
     for _ in range(40):
         optimizer.zero_grad()
         back(amp, total(net, float("nan")), optimizer)
@@ -58,9 +59,10 @@ def test_the_scale_never_reaches_zero(amp):
     assert scale(amp) == 2.0**-14 and close(net.bias.grad, 2)
 
 
+@needs_torch(1, 6)
 @SCALED
 def test_each_loss_has_its_own_scale(amp, level):
-    net, optimizer = setup(amp, level, loss_scale="dynamic", num_losses=2)
+    net, optimizer = initialize(amp, level, loss_scale="dynamic", num_losses=2)
     amp._amp_state.loss_scalers[1]._loss_scale = 4.0
     back(amp, total(net, 0.25), optimizer, delay_unscale=True)
     with amp.scale_loss(total(net), optimizer, 1) as scaled:
@@ -75,7 +77,7 @@ def test_each_loss_has_its_own_scale(amp, level):
 @levels("O1", "O2", "O3")
 @pytest.mark.parametrize("loss_scale", [8.0, 10.0])
 def test_gradients_accumulate_and_can_be_clipped_in_between(amp, level, loss_scale):
-    net, optimizer = setup(amp, level, loss_scale=loss_scale)
+    net, optimizer = initialize(amp, level, loss_scale=loss_scale)
     back(amp, total(net), optimizer)
     nn.utils.clip_grad_value_(amp.master_params(optimizer), 1.0) if level != "O3" else bias_grad(amp, optimizer).fill_(
         1
@@ -87,7 +89,7 @@ def test_gradients_accumulate_and_can_be_clipped_in_between(amp, level, loss_sca
 @SCALED
 def test_a_pass_that_misses_a_weight_leaves_its_gradient(amp, level, monkeypatch):
     monkeypatch.setattr("ampshim.core.accumulation._MOST_SCRATCH", 4)
-    net, optimizer = setup(amp, level)
+    net, optimizer = initialize(amp, level)
     before = net.bias.detach().float().clone()
     for loss in (total(net), total(net), net.weight.float().sum(), net.weight.float().sum()):
         back(amp, loss, optimizer)
@@ -99,7 +101,7 @@ def test_a_pass_that_misses_a_weight_leaves_its_gradient(amp, level, monkeypatch
 @SCALED
 @pytest.mark.parametrize("option", ["delay_unscale", "delay_overflow_check"])
 def test_a_step_finishes_what_was_delayed(amp, level, option):
-    net, optimizer = setup(amp, level, loss_scale="dynamic")
+    net, optimizer = initialize(amp, level, loss_scale="dynamic")
     before = net.bias.detach().float().clone()
     for factor in (1e9, 0.1):
         optimizer.zero_grad()
@@ -111,7 +113,7 @@ def test_a_step_finishes_what_was_delayed(amp, level, option):
 @SCALED
 @pytest.mark.parametrize("backward_ran", [False, True])
 def test_an_exception_inside_scale_loss_loses_no_gradient(amp, level, backward_ran):
-    net, optimizer = setup(amp, level)
+    net, optimizer = initialize(amp, level)
     back(amp, total(net), optimizer)
     with pytest.raises(KeyError), amp.scale_loss(total(net), optimizer) as scaled:
         if backward_ran:
@@ -127,7 +129,7 @@ def test_an_exception_inside_scale_loss_loses_no_gradient(amp, level, backward_r
 @pytest.mark.parametrize("to_none", [True, False])
 @pytest.mark.parametrize("who", ["model", "optimizer"])
 def test_every_way_of_zeroing_discards_gradients(amp, level, who, to_none):
-    net, optimizer = setup(amp, level)
+    net, optimizer = initialize(amp, level)
     before = net.bias.detach().clone()
     for then in ("backward", "step"):
         back(amp, total(net), optimizer)
@@ -160,7 +162,9 @@ def test_a_scheduler_is_quiet_and_obeyed(amp, level, early):
 @needs_torch(2, 3)
 @SCALED
 def test_lbfgs_converges_through_overflows(amp, level):
-    net, optimizer = setup(amp, level, make=lambda params: torch.optim.LBFGS(params, max_iter=5), loss_scale="dynamic")
+    net, optimizer = initialize(
+        amp, level, make=lambda params: torch.optim.LBFGS(params, max_iter=5), loss_scale="dynamic"
+    )
     dtypes = set()
 
     def closure():
@@ -177,7 +181,7 @@ def test_lbfgs_converges_through_overflows(amp, level):
 
 @SCALED
 def test_a_closure_that_overflows_skips_its_step_and_runs_once(amp, level):
-    net, optimizer = setup(amp, level, loss_scale="dynamic")
+    net, optimizer = initialize(amp, level, loss_scale="dynamic")
     before, calls = net.weight.detach().clone(), []
 
     def closure():
@@ -220,7 +224,7 @@ def test_a_wrapper_made_before_or_after_steps_and_skips_whole(amp, level, early)
 
 @SCALED
 def test_an_optimizer_made_after_initialize_is_adopted(amp, level):
-    net, _ = setup(amp, level)
+    net, _ = initialize(amp, level)
     before, optimizer = net.bias.detach().float().clone(), sgd(net.parameters())
     back(amp, total(net), optimizer)
     optimizer.step()
@@ -230,17 +234,16 @@ def test_an_optimizer_made_after_initialize_is_adopted(amp, level):
 def test_an_optimizers_own_arithmetic_is_not_cast(amp):
     class Multiplying(torch.optim.SGD):
         def step(self, closure=None):
-            return (ones() @ ones().T).dtype
+            return (ones() @ ones().t()).dtype
 
-    _, optimizer = setup(amp, "O1", make=lambda params: Multiplying(params, lr=1))
-    assert optimizer.step() == torch.float and (ones() @ ones().T).dtype == torch.half
+    _, optimizer = initialize(amp, "O1", make=lambda params: Multiplying(params, lr=1))
+    assert optimizer.step() == torch.float and (ones() @ ones().t()).dtype == torch.half
 
 
+@needs_torch(1, 6)
 def test_plain_backward_at_o2_trains_or_says_why_not(amp):
-    import gc
-
-    gc.collect()
-    net, optimizer = setup(amp, "O2")
+    gc.collect()  # of the optimizers of other tests, which have been through scale_loss
+    net, optimizer = initialize(amp, "O2")
     before = net.bias.detach().float().clone()
     total(net).backward()
     optimizer.step()
@@ -254,7 +257,7 @@ def test_plain_backward_at_o2_trains_or_says_why_not(amp):
 @needs_torch(2, 3)
 @SCALED
 def test_sparse_gradients_accumulate_and_overflow(amp, level):
-    table, optimizer = setup(amp, level, nn.Embedding(5, 4, sparse=True), loss_scale="dynamic")
+    table, optimizer = initialize(amp, level, nn.Embedding(5, 4, sparse=True), loss_scale="dynamic")
     for _ in range(2):
         back(amp, table(torch.tensor([1, 1])).sum() / 8, optimizer)
     grad = next(amp.master_params(optimizer)).grad
@@ -267,7 +270,7 @@ def test_sparse_gradients_accumulate_and_overflow(amp, level):
 @builtin_only
 def test_complex_and_double_weights_are_unscaled(amp):
     net = nn.ParameterList([torch.ones(2, dtype=dtype) for dtype in (torch.cfloat, torch.double)])
-    net, optimizer = setup(amp, "O1", net, loss_scale="dynamic")
+    net, optimizer = initialize(amp, "O1", net, loss_scale="dynamic")
     back(amp, net[0].real.sum() + net[1].sum(), optimizer)
     assert [param.grad.tolist() for param in net] == [[1, 1]] * 2
 
@@ -291,7 +294,9 @@ def test_a_step_has_one_sync_and_few_extra_ops(amp, level, depth):
     def count(level):
         net = nn.Sequential(*[nn.Linear(4, 4) for _ in range(depth)])
         scaling = {"loss_scale": "dynamic" if level != "O0" else 1.0, "max_loss_scale": 8.0}
-        net, optimizer = setup(amp, level, net, lambda params: torch.optim.SGD(params, 0.1, foreach=True), **scaling)
+        net, optimizer = initialize(
+            amp, level, net, lambda params: torch.optim.SGD(params, 0.1, foreach=True), **scaling
+        )
         train(amp, net, optimizer, range(2))
         with OpCounter(net[0].weight.device) as counter:
             train(amp, net, optimizer, [0])
@@ -305,14 +310,16 @@ def test_a_step_has_one_sync_and_few_extra_ops(amp, level, depth):
 @builtin_only
 @SCALED
 @pytest.mark.parametrize(
-    "kind", [torch.optim.AdamW, lambda *args, **options: torch.optim.SGD(*args, momentum=0.9, **options)]
+    "kind", [torch.optim.Adam, lambda *args, **options: torch.optim.SGD(*args, momentum=0.9, **options)]
 )
 def test_a_fused_optimizer_needs_no_sync_and_skips_the_same_steps(amp, level, kind):
     from ampshim.diagnose.counting import OpCounter
 
     def run(fused):
         torch.manual_seed(0)
-        net, optimizer = setup(amp, level, make=lambda params: kind(params, lr=0.01, fused=fused), loss_scale="dynamic")
+        net, optimizer = initialize(
+            amp, level, make=lambda params: kind(params, lr=0.01, fused=fused), loss_scale="dynamic"
+        )
         amp._amp_state.loss_scalers[0]._scale_seq_len, syncs = 4, []
         for factor in [1e9, *[0.01] * 3, 1e9, 1e9, *[0.01] * 6]:
             with OpCounter(net.weight.device) as counter:

@@ -14,7 +14,7 @@ from ampshim.core.compat import TORCH
 from benchmarks.stand_in import flatten
 
 from .support import engines
-from .support.kit import apex_only, back, close, levels, needs_torch, ones, setup
+from .support.kit import apex_only, back, close, initialize, levels, needs_torch, ones
 from .support.process import run_code
 
 COMPLEX = {"return_complex": True} if TORCH >= (1, 7) else {}
@@ -46,7 +46,7 @@ def test_stock_apex_fails_where_ampshim_does_not(available):
 @levels("O1", "O2", "O3")
 def test_stft_runs_in_fp32(amp, level):
     wave = torch.randn(96).half()
-    setup(amp, level)
+    initialize(amp, level)
     window = torch.hann_window(24, dtype=torch.half)
     assert window.dtype == torch.half and close(window, torch.hann_window(24), 2e-3)
     want = torch.stft(wave.float(), 24, window=window.float(), **COMPLEX)
@@ -69,7 +69,7 @@ def test_half_layers_accept_a_spectrum(amp, level):
 
     net = Mel()
     want = net(ones())
-    net, optimizer = setup(amp, level, net)
+    net, optimizer = initialize(amp, level, net)
     got = net(ones())
     assert close(got, want, 3e-2)
     back(amp, got.mean(), optimizer)
@@ -78,7 +78,7 @@ def test_half_layers_accept_a_spectrum(amp, level):
 
 @levels("O1", "O2")
 def test_dot_promotes(amp, level):
-    setup(amp, level)
+    initialize(amp, level)
     wide = torch.full((3,), 300.0)
     for name in filter(lambda name: hasattr(torch, name), ("dot", "vdot")):
         assert getattr(torch, name)(wide, wide.half()).item() == 270_000
@@ -89,7 +89,7 @@ def test_dot_promotes(amp, level):
 @levels("O1", "O2")
 def test_spectral_norm_trains(amp, level):
     old, new = nn.utils.spectral_norm, nn.utils.parametrizations.spectral_norm
-    net, optimizer = setup(amp, level, nn.Sequential(old(nn.Linear(4, 4)), new(nn.Linear(4, 4))))
+    net, optimizer = initialize(amp, level, nn.Sequential(old(nn.Linear(4, 4)), new(nn.Linear(4, 4))))
     losses = []
     for _ in range(5):
         optimizer.zero_grad()
@@ -107,7 +107,7 @@ def test_disable_casts_decorates_nests_and_survives_an_exception(amp, level):
 
     big = torch.full((2, 2), 300.0)
     assert close(product(big), 180_000)
-    setup(amp, level)
+    initialize(amp, level)
     with amp.disable_casts():
         assert close(product(big), 180_000)
         assert close(big @ big, 180_000)
@@ -118,7 +118,7 @@ def test_disable_casts_decorates_nests_and_survives_an_exception(amp, level):
 
 @levels()
 def test_disable_casts_points_to_fp32_once_where_it_does_nothing(amp, level):
-    net, optimizer = setup(amp, level)
+    _, optimizer = initialize(amp, level)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         optimizer.step()
@@ -138,12 +138,12 @@ def test_fp32_region_does_not_overflow(amp, level):
 
     net = Scores(4, 4, bias=False)
     nn.init.constant_(net.weight, 300)
-    net, _ = setup(amp, level, net)
+    net, _ = initialize(amp, level, net)
     assert close(net(300 * ones()), 360_000)
 
 
 def test_einsum_equals_bmm(amp):
-    setup(amp, "O1")
+    initialize(amp, "O1")
     left, right = torch.randn(2, 3, 4).half(), torch.randn(2, 4, 5)
     want = torch.bmm(left, right)
     for got in (torch.einsum("bik,bkj->bij", (left, right)), torch.einsum("bik,bkj->bij", left, right)):
@@ -151,7 +151,7 @@ def test_einsum_equals_bmm(amp):
 
 
 def test_einsum_leaves_fp32_operands_and_outer_products_alone(amp):
-    setup(amp, "O1")
+    initialize(amp, "O1")
     weight = nn.Parameter(torch.full((1, 1), 5001.0))
     assert close(torch.einsum("ik,kj->ij", (weight, weight)), 5001.0**2, 2)
     if TORCH >= (2, 0):
@@ -178,7 +178,7 @@ def test_rnn_takes_either_dtype(amp, level, kind, packed):
     net, frames = Encoder(), torch.randn(5, 2, 4)
     want = net.encode(frames)
     want_grad = torch.autograd.grad(want.sum(), net.rnn.weight_hh_l0)[0]
-    net, optimizer = setup(amp, level, net)
+    net, optimizer = initialize(amp, level, net)
     for given in (frames.half(), frames):
         optimizer.zero_grad()
         got = net.encode(given)
@@ -192,7 +192,7 @@ def test_rnn_takes_either_dtype(amp, level, kind, packed):
 def test_cell_takes_either_dtype(amp, level, kind):
     cells, frame = nn.ModuleList([kind(4, 4)]), torch.randn(2, 4)
     want = first(cells[0](frame))
-    setup(amp, level, cells)
+    initialize(amp, level, cells)
     for given in (frame.half(), frame):
         got = first(cells[0](given))
         assert got.dtype == torch.half and close(got, want, 1e-2)

@@ -11,7 +11,7 @@ from ampshim.core.containers import tensors_in
 from ampshim.core.state import run
 from ampshim.rules import RULES, Policy
 
-from .support.kit import builtin_only, needs_torch, setup
+from .support.kit import builtin_only, initialize, needs_torch
 
 ADDED = [rule for rule in RULES.values() if rule.added or rule.policy is Policy.RNN]
 # Names that only older versions of torch have.
@@ -108,7 +108,7 @@ def first_overload(rule):
 def test_each_added_kernel_gets_the_rules_dtype_on_fake_tensors(amp, device):
     from torch._subclasses import FakeTensorMode
 
-    setup(amp, "O1", torch.nn.Linear(4, 4, device="cpu"))
+    initialize(amp, "O1", torch.nn.Linear(4, 4, device="cpu"))
     wrong, tried = {}, 0
     # In inference mode, even an op that is made of others arrives whole.
     with FakeTensorMode(), torch.inference_mode():
@@ -128,7 +128,7 @@ def test_each_added_kernel_gets_the_rules_dtype_on_fake_tensors(amp, device):
 def test_each_added_guard_passes_on_the_rules_dtype_for_fake_cuda_tensors(amp, level):
     from torch._subclasses import FakeTensorMode
 
-    setup(amp, level)
+    initialize(amp, level)
     wrong = {}
     with FakeTensorMode():
         for rule in (rule for rule in ADDED if rule.policy not in (Policy.WINDOW, Policy.STATISTICS)):
@@ -152,7 +152,7 @@ def test_each_added_guard_passes_on_the_rules_dtype_for_fake_cuda_tensors(amp, l
 def test_the_reported_ops_give_the_right_dtype_on_fake_cuda_tensors(amp):
     from torch._subclasses import FakeTensorMode
 
-    setup(amp, "O1")
+    initialize(amp, "O1")
     functional = torch.nn.functional
     with FakeTensorMode():
         half, wide = (torch.empty(1, 16, 16, dtype=dtype, device="cuda") for dtype in (torch.half, torch.float))

@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch import nn
 
-from .support.kit import back, builtin_only, close, levels, needs_torch, ones, scale, setup, sgd, train
+from .support.kit import back, builtin_only, close, initialize, levels, needs_torch, ones, scale, sgd, train
 
 
 def product_dtype():
@@ -29,7 +29,7 @@ def test_every_call_shape_returns_what_it_was_given(amp):
 
 def test_options_show_in_opt_properties(amp):
     unset = dict.fromkeys(["cast_model_type", "patch_torch_functions", "keep_batchnorm_fp32", "cast_model_outputs"])
-    net, optimizer = setup(amp, "O2", loss_scale="128.0", master_weights=False, min_loss_scale=None, **unset)
+    net, optimizer = initialize(amp, "O2", loss_scale="128.0", master_weights=False, min_loss_scale=None, **unset)
     options = amp._amp_state.opt_properties
     assert options.enabled and options.options["master_weights"] is False and scale(amp) == 128
     assert next(amp.master_params(optimizer)) is net.weight
@@ -38,7 +38,7 @@ def test_options_show_in_opt_properties(amp):
 @pytest.mark.parametrize(("typed", "meant"), [("01", '"O1"'), ("o1", '"O1"'), (2, '"O2"'), ("fast", '"O0", "O1"')])
 def test_a_mistyped_level_gets_the_right_one(amp, typed, meant):
     with pytest.raises(RuntimeError, match=meant):
-        setup(amp, typed)
+        initialize(amp, typed)
 
 
 @builtin_only
@@ -57,10 +57,10 @@ def test_a_mistyped_level_gets_the_right_one(amp, typed, meant):
     ],
 )
 def test_bad_options_are_refused_before_anything_changes(amp, level, options, message):
-    setup(amp, "O1")
+    initialize(amp, "O1")
     net = nn.Linear(4, 4)
     with pytest.raises((RuntimeError, ValueError, TypeError), match=message):
-        setup(amp, level, net, **options)
+        initialize(amp, level, net, **options)
     assert net.weight.dtype == torch.float and product_dtype() == torch.half
 
 
@@ -70,8 +70,8 @@ def test_scale_loss_before_initialize_says_so(amp):
 
 
 def test_with_amp_off_everything_still_runs(amp):
-    setup(amp, "O1")
-    net, optimizer = setup(amp, "O1", enabled=False)
+    initialize(amp, "O1")
+    net, optimizer = initialize(amp, "O1", enabled=False)
     back(amp, net(ones()).sum(), optimizer)
     amp.load_state_dict(amp.state_dict())
     with amp.disable_casts():
@@ -82,7 +82,7 @@ def test_with_amp_off_everything_still_runs(amp):
 def test_the_last_initialize_decides_and_old_models_are_freed(amp):
     weights = []
     for level in ("O1", "O2", "O1", "O0"):
-        net, optimizer = setup(amp, level)
+        net, optimizer = initialize(amp, level)
         train(amp, net, optimizer, [0])
         net(ones())
         assert product_dtype() == (torch.half if level == "O1" else torch.float)
@@ -106,7 +106,7 @@ def test_o1_reaches_every_thread_and_disable_casts_only_its_own(amp):
     older.start()
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         pool.submit(int).result()
-        net, _ = setup(amp, "O1")
+        net, _ = initialize(amp, "O1")
         with amp.disable_casts():
             newer = threading.Thread(target=lambda: seen.append(product_dtype()))
             newer.start()
@@ -114,12 +114,12 @@ def test_o1_reaches_every_thread_and_disable_casts_only_its_own(amp):
             older.join(), newer.join()
             seen.append(pool.submit(product_dtype).result())
             assert product_dtype() == torch.float
-        setup(amp, "O0")
+        initialize(amp, "O0")
         assert pool.submit(product_dtype).result() == torch.float
     assert seen == [torch.half] * 3
 
 
-class Products(torch.utils.data.Dataset):
+class Products:
     def __len__(self):
         return 1
 
@@ -131,13 +131,13 @@ class Products(torch.utils.data.Dataset):
 @needs_torch(1, 6)
 @pytest.mark.parametrize(("engine", "workers"), [("builtin", 0), ("builtin", 1), ("apex", 1)])
 def test_a_dataset_is_not_cast(amp, workers):
-    setup(amp, "O1")
+    initialize(amp, "O1")
     (batch,) = torch.utils.data.DataLoader(Products(), num_workers=workers)
     assert close(batch, 180_000) and product_dtype() == torch.half
 
 
 def test_loading_checks_the_state_before_it_changes_any(amp):
-    setup(amp, "O1", loss_scale="dynamic")
+    initialize(amp, "O1", loss_scale="dynamic")
     good = {"loss_scale": 4.0, "unskipped": 7}
     with pytest.raises(RuntimeError, match=r"checkpoint\['amp'\]"):
         amp.load_state_dict({"loss_scaler0": good, "model": {}})

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from .support import trees
-from .support.kit import builtin_only, close, levels, needs_torch, ones, setup, sgd
+from .support.kit import builtin_only, close, initialize, levels, needs_torch, ones, sgd
 from .support.process import run_code
 
 pytestmark = needs_torch(2, 3)
@@ -24,11 +24,12 @@ def test_the_widely_copied_imports_work(amp):
     assert not names["multi_tensor_applier"].available and amp._initialize.applier([ones()], torch.sum) == [8]
 
 
-@pytest.mark.parametrize("dtype", [torch.float, torch.half, torch.bfloat16, torch.double])
+@pytest.mark.parametrize("dtype", ["float", "half", "bfloat16", "double"])
 @pytest.mark.parametrize("affine", [True, False])
 def test_layer_norm_is_torchs_bit_for_bit(amp, dtype, affine):
     from apex.normalization.fused_layer_norm import FusedLayerNorm
 
+    dtype = getattr(torch, dtype)
     theirs = nn.LayerNorm((2, 4), elementwise_affine=affine, dtype=dtype)
     for param in theirs.parameters():
         nn.init.normal_(param)
@@ -62,7 +63,7 @@ def test_norms_take_half_input_under_amp(amp, level):
 
     net = nn.Sequential(nn.Linear(4, 4), FusedLayerNorm(4), nn.Linear(4, 4), FusedRMSNorm(4), nn.Linear(4, 4))
     want = net(ones())
-    assert close(setup(amp, level, net)[0](ones()), want, 1e-2)
+    assert close(initialize(amp, level, net)[0](ones()), want, 1e-2)
 
 
 @builtin_only

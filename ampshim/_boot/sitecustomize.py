@@ -70,7 +70,7 @@ def _run_the_users_own() -> None:
 
 _finder = InstallOnImport()
 if __name__ == "sitecustomize":
-    if sys.version_info >= (3, 7):
+    if sys.version_info >= (3, 7):  # noqa: UP036 (a child may be any Python)
         sys.meta_path.insert(0, _finder)
         sys.meta_path.append(Metadata())
     _run_the_users_own()

@@ -21,7 +21,7 @@ def system() -> dict[str, Any]:
 
     return {
         "torch": str(torch.__version__),
-        "wrapt": wrapt.__version__,
+        "wrapt": vars(wrapt)["__version__"],
         "cuda": torch.version.cuda or getattr(torch.version, "hip", None),
         "cudnn": torch.backends.cudnn.version() if torch.backends.cudnn.is_available() else None,
         "device": dataclasses.asdict(hardware.describe(hardware.default_device())),

@@ -14,7 +14,6 @@ from .gradients import OverflowCheck, Scale, rescale, unscale
 from .masters import Master
 from .messages import world_size
 
-
 # When gradients accumulate, the flat buffer is only scratch, and holds at most this many elements.
 _MOST_SCRATCH = 2**24
 

@@ -82,7 +82,7 @@ def autocast_off(devices: tuple[str, ...]) -> ContextManager[Any]:
     """Stop torch's autocast on some device types. Only torch 2.3 and later is ever given any."""
     if not devices:
         return contextlib.nullcontext()
-    return torch._C._ExcludeDispatchKeyGuard(_keys(*map(AUTOCAST_KEYS.__getitem__, devices)))  # type: ignore[no-any-return]
+    return torch._C._ExcludeDispatchKeyGuard(_keys(*map(AUTOCAST_KEYS.__getitem__, devices)))
 
 
 def untracked() -> ContextManager[Any]:
@@ -116,7 +116,7 @@ def multiply_each(tensors: list[Tensor], factor: float) -> None:
 
 def has_fused_unscale(device: torch.device, dtype: torch.dtype) -> bool:
     """Whether torch can unscale and check a list of such tensors in one call. CUDA's kernel lacks bf16."""
-    return dtype in (torch.float32, torch.float16) and TORCH >= {"cuda": (1, 8), "cpu": (2, 3)}.get(device.type, (99,))
+    return dtype in (torch.float32, torch.float16) and {"cuda": (1, 8), "cpu": (2, 3)}.get(device.type, (99,)) <= TORCH
 
 
 def script_table() -> dict[int, str]:

@@ -16,7 +16,7 @@ from torch.nn.utils.rnn import PackedSequence
 from .compat import COMPLEX_HALF, FLOATS
 
 _SEQUENCES = (list, tuple)
-_LEAVES = (type(None), bool, int, float, str, bytes)
+_LEAVES = (type(None), bool, int, float, str, bytes, type, torch.nn.Module)
 _WATCHED = FLOATS | {COMPLEX_HALF}
 
 
@@ -56,7 +56,7 @@ def map_nested(cast: Callable[[Any], Any], value: Any) -> Any:
     """
     if isinstance(value, Tensor):
         return cast(value)
-    if isinstance(value, _LEAVES) or isinstance(value, (torch.nn.Module, type)):
+    if isinstance(value, _LEAVES):
         return value
     if isinstance(value, Mapping):
         return _map_mapping(cast, value)

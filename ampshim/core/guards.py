@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from ..patching import Patches
 from ..rules import Policy, Rule
 from . import policies, rnn, screens
-from .compat import HAS_FUNCTION_MODE, HAS_PATCHABLE_VF
+from .compat import HAS_FUNCTION_MODE, HAS_PATCHABLE_VF, TORCH
 from .containers import has_sparse
 from .regions import uncast
 from .state import Region, run, thread
@@ -81,7 +81,8 @@ def _places(rule: Rule) -> Iterator[tuple[Any, str]]:
     builtins = [(each, name) for each, name in found if not _is_python(lookup(each, name))]
     # One of torch's Python functions is wrapped only if nothing below it can be.
     below = any(each is not torch.Tensor for each, _ in builtins)
-    yield from builtins if below else found
+    # On torch 1, Python functions such as stft do part of the work, in 16 bits, before they reach the builtin.
+    yield from builtins if below and (TORCH >= (2, 0) or rule.policy is not Policy.ALWAYS_FLOAT) else found
 
 
 def _is_python(function: Any) -> bool:

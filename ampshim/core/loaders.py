@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-import importlib.util
+import importlib
 from typing import Any, Callable
 
 import torch.utils.data
 
 from ..patching import Patches
+from .compat import TORCH
 from .regions import uncast
 from .state import run
 
 
 def has_fetchers() -> bool:
-    return importlib.util.find_spec("torch.utils.data._utils.fetch") is not None
+    return TORCH >= (1, 2)
 
 
 def keep_uncast(patches: Patches) -> None:

@@ -125,7 +125,7 @@ def full_precision(tensor: Tensor) -> Tensor:
     """A new fp32 tensor with the best value known for a 16-bit weight or buffer."""
     master = find(tensor)
     if master is None or not master.exact:
-        return raw_data(tensor).float()  # type: ignore[no-any-return]
+        return raw_data(tensor).float()
     catch_up([master])
     return master.value.detach().clone()
 

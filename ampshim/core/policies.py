@@ -181,7 +181,7 @@ def _call_and_write_back(
 def _fit_constants(rule: Rule, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
     """Clamp constants to fp16's range, so that -1e9 still masks. Infinities stay, as in fp32."""
     tensors = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, (Tensor, list))]
-    dtype = kwargs.get("dtype")
+    dtype: Any = kwargs.get("dtype")
     if dtype is None:
         found = float_dtypes(tensors[:1] if rule.policy is Policy.WRITE or rule.name == "fill" else tensors)
         dtype = found.pop() if len(found) == 1 else None

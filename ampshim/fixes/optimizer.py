@@ -26,7 +26,7 @@ def apply(patches: Patches) -> None:
         delay_overflow_check: bool = False,
     ) -> Iterator[Tensor]:
         if type(optimizers).__name__ == "FP16_Optimizer":  # what the apex of 2019 makes of its FusedAdam
-            return stock(loss, optimizers, loss_id, model, delay_unscale)  # type: ignore[no-any-return]
+            return stock(loss, optimizers, loss_id, model, delay_unscale)
         return scaled_backward(amp_state(), loss, optimizers, loss_id, delay_unscale, delay_overflow_check, exact=False)
 
     patches.replace_generator(handle.scale_loss, scale_loss)

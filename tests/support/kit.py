@@ -16,7 +16,7 @@ def levels(*names):
 
 
 def needs_torch(*version):
-    return pytest.mark.skipif(TORCH < version, reason=f"needs torch {'.'.join(map(str, version))}")
+    return pytest.mark.skipif(version > TORCH, reason=f"needs torch {'.'.join(map(str, version))}")
 
 
 def ones(*shape):
@@ -31,7 +31,7 @@ def adam(params):
     return torch.optim.Adam(params, lr=1e-3)
 
 
-def setup(amp, level, net=None, make=sgd, **options):
+def initialize(amp, level, net=None, make=sgd, **options):
     """Initialize amp. The scale is static unless asked otherwise, so that no step is skipped."""
     net = nn.Linear(4, 4) if net is None else net
     options = {"loss_scale": 8.0, "verbosity": 0, **options}

@@ -52,7 +52,7 @@ register_bfloat16_function = register_half_function
 
 
 def _decorate(function: Callable[..., Any], policy: Policy) -> Callable[..., Any]:
-    return imitate(casting.for_policy(function, policy), function)  # type: ignore[no-any-return]
+    return imitate(casting.for_policy(function, policy), function)
 
 
 def _register(module: Any, name: str, policy: Policy) -> None:

@@ -133,5 +133,5 @@ def state_dict(destination: MutableMapping[str, Any] | None = None) -> MutableMa
 
 def load_state_dict(state_dict: Mapping[str, Any]) -> None:
     """Restore what `state_dict` returned, here or under apex."""
-    scalers = getattr(_amp_state, "loss_scalers", ())
-    checkpoints.load(_amp_state, state_dict, keep_scale=run.dtype is torch.bfloat16 and not scalers[0].dynamic)
+    unscaled = run.dtype is torch.bfloat16 and not any(each.dynamic for each in getattr(_amp_state, "loss_scalers", ()))
+    checkpoints.load(_amp_state, state_dict, keep_scale=unscaled)

@@ -26,10 +26,10 @@ class ForeachOptimizer(torch.optim.Optimizer):
         options = {name: value for name, value in vars(self).items() if isinstance(value, (bool, int, float))}
         return {**options, **super().__getstate__()}
 
-    def zero_grad(self, set_to_none: bool | None = None) -> None:  # type: ignore[override]
+    def zero_grad(self, set_to_none: bool | None = None) -> None:
         super().zero_grad(self.set_grad_none if set_to_none is None else set_to_none)
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None
         if closure is not None:
             with torch.enable_grad():
@@ -101,7 +101,7 @@ def count_step(group: dict[str, Any]) -> tuple[float, float]:
 
 def total_norm(tensors: list[Tensor]) -> Tensor:
     norms = torch._foreach_norm([tensor.to(_wide(tensor)) for tensor in tensors])
-    return torch.stack([norm.to(norms[0]) for norm in norms]).norm()  # type: ignore[no-any-return]
+    return torch.stack([norm.to(norms[0]) for norm in norms]).norm()
 
 
 def with_decay(tensors: Any, values: list[Tensor], decay: float) -> list[Tensor]:

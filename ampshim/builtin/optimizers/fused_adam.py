@@ -51,7 +51,7 @@ class FusedAdam(base.ForeachOptimizer):
         self.adam_w_mode, self.set_grad_none = int(bool(adam_w_mode)), set_grad_none
         self.eps_inside_sqrt = bool(eps_inside_sqrt)
 
-    def step(self, closure: Callable[[], Any] | None = None, **old: Any) -> Any:  # type: ignore[override]
+    def step(self, closure: Callable[[], Any] | None = None, **old: Any) -> Any:
         given = [name for name, value in old.items() if value is not None]
         if given:
             raise RuntimeError(f"FusedAdam.step takes no {', '.join(given)}. Use FP16_Optimizer or amp for scaling.")

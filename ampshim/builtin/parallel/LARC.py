@@ -12,7 +12,7 @@ __all__ = ["LARC"]
 
 
 class LARC(OptimizerWrapper):
-    """Scales each gradient by `trust_coefficient * |weight| / |gradient|`. With `clip`, never above the group's rate."""
+    """Scales each gradient by `trust_coefficient * |weight| / |gradient|`. `clip` caps that at the rate."""
 
     _inner = "optim"
 

@@ -35,7 +35,7 @@ class SyncBatchNorm(_BatchNorm):
         super().__init__(num_features, eps, momentum, affine, track_running_stats)
         self.process_group, self.channel_last, self.fuse_relu = process_group, channel_last, fuse_relu
 
-    _check_input_dim = nn.SyncBatchNorm._check_input_dim
+    _check_input_dim: Any = nn.SyncBatchNorm._check_input_dim
     _check_non_zero_input_channels = nn.SyncBatchNorm._check_non_zero_input_channels
 
     def _specify_process_group(self, process_group: Any) -> None:
@@ -71,7 +71,7 @@ class SyncBatchNorm(_BatchNorm):
         result = centered * torch.rsqrt(variance + self.eps).view(shape)
         if self.affine:
             result = result * self.weight.view(shape) + self.bias.view(shape)
-        return result.to(input.dtype)  # type: ignore[no-any-return]
+        return result.to(input.dtype)
 
     def _track(self, mean: Tensor, variance: Tensor) -> None:
         assert self.num_batches_tracked is not None and self.running_mean is not None and self.running_var is not None
@@ -89,7 +89,7 @@ class _SumAcrossRanks(torch.autograd.Function):
         return total
 
     @staticmethod
-    def backward(context: Any, grad: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def backward(context: Any, grad: Tensor) -> tuple[Tensor, None]:
         return _SumAcrossRanks.apply(grad, context.group), None
 
 
