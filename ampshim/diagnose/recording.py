@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Callable
 
 import torch
@@ -13,6 +14,15 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 from ..core.containers import tensors_in
 from ..patching import Patches
 from .counting import Op, OpCounter, synchronize
+
+
+_SCHEDULER = Path("/proc/thread-self/schedstat")
+
+
+def clock() -> float:
+    """Seconds, without those in which this thread only waited for a core: a busy machine is no slow loader."""
+    queued = int(_SCHEDULER.read_text().split()[1]) / 1e9 if _SCHEDULER.exists() else 0.0
+    return time.perf_counter() - queued
 
 
 @dataclass
@@ -46,7 +56,7 @@ class Recorder:
         if self._counter is not None:
             self.recording.counted.append(self._counter.ops)
         elif self._started is not None:
-            wall, busy = time.perf_counter() - self._started[0], time.process_time() - self._started[1]
+            wall, busy = clock() - self._started[0], time.process_time() - self._started[1]
             # Time in which the process did nothing is a wait too: for a disk, a network or a queue.
             idle = max(0.0, (wall - self._loading) - (busy - self._loading_busy))
             self.recording.clocked.append((wall, self._loading + idle))
@@ -58,7 +68,7 @@ class Recorder:
             self._start_counting()
         else:
             self._loading = self._loading_busy = 0.0
-            self._started = time.perf_counter(), time.process_time()
+            self._started = clock(), time.process_time()
         return True
 
     def close(self) -> None:
@@ -90,13 +100,13 @@ class Recorder:
             self._counter.label = self._stack[-1] if self._stack else None
 
     def _load(self, call: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
-        counter, start, busy = self._counter, time.perf_counter(), time.process_time()
+        counter, start, busy = self._counter, clock(), time.process_time()
         if counter is not None:
             counter.paused = True
         try:
             return call(*args, **kwargs)
         finally:
-            self._loading += time.perf_counter() - start
+            self._loading += clock() - start
             self._loading_busy += time.process_time() - busy
             if counter is not None:
                 counter.paused = False

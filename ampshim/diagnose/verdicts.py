@@ -68,7 +68,7 @@ class Explanation:
 
 def judge(recording: Recording, hardware: Device, *, measured_on_it: bool) -> Explanation:
     wall, waiting = (statistics.median(column) for column in zip(*recording.clocked))
-    ops = min(recording.counted, key=lambda ops: sum(op.seconds for op in ops))
+    ops = _quickest(recording.counted)
     heavy = [op for op in ops if op.seconds >= _LAUNCH_BOUND]
     work = sum(op.seconds for op in heavy)
     # Timed one by one, ops can add up to more than the step, in which they overlap.
@@ -123,6 +123,13 @@ def judge(recording: Recording, hardware: Device, *, measured_on_it: bool) -> Ex
         tuple(sorted((cause for cause in causes if isinstance(cause, Cause)), key=lambda cause: -cause.share)),
         tuple(misfit for items in misfits.values() for misfit in items),
     )
+
+
+def _quickest(steps: list[list[Op]]) -> list[Op]:
+    """Noise only adds time, so each op gets its best time, among the steps that ran the same ops."""
+    best = min(steps, key=lambda ops: sum(op.seconds for op in ops))
+    alike = [ops for ops in steps if [op.function for op in ops] == [op.function for op in best]]
+    return [min(timings, key=lambda op: op.seconds) for timings in zip(*alike)]
 
 
 def _product_gain(

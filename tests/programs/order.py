@@ -26,7 +26,9 @@ def snapshot():
                     found[name, attribute] = list(value) if isinstance(value, list) else id(value)
                 if isinstance(value, type):
                     found[name, attribute, "class"] = {
-                        key: id(item) for key, item in vars(value).items() if callable(item) or hasattr(type(item), "__get__")
+                        key: id(item)
+                        for key, item in vars(value).items()
+                        if callable(item) or hasattr(type(item), "__get__")
                     }
     found["meta_path"], found["environ"] = list(sys.meta_path), dict(os.environ)
     found["rnn"] = id(torch.nn.modules.rnn._VF), dict(getattr(torch.nn.modules.rnn, "_rnn_impls", {}))

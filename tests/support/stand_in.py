@@ -67,7 +67,7 @@ def _supply_half_kernels(patches):
         (methods, "__matmul__", False),
         ([F], "conv1d conv2d linear", False),
         ([getattr(torch, "_VF", torch)], "einsum", False),
-        (functions, "batch_norm clamp_min exp_ layer_norm relu sigmoid softmax tanh", True),
+        (functions, "batch_norm clamp_min clamp_min_ exp_ layer_norm relu sigmoid softmax tanh", True),
     ]
     if TORCH < (1, 5):
         table += [

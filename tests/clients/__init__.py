@@ -1,0 +1,1 @@
+"""Training through the apex code of published libraries."""
