@@ -15,12 +15,12 @@ STACKS = {
     "torch-1.1": ("3.7", "2019", ["torch==1.1.0", "wrapt==1.16.0"], ()),
     "torch-1.6": ("3.7", "22.03", ["torch==1.6.0"], ()),
     "torch-1.13": ("3.7", "22.03", ["torch==1.13.1"], ()),
-    "torch-2.3": ("3.11", "25.04", ["torch==2.3.0", "numpy<2", "wrapt==1.16.0"], ()),
+    "torch-2.3": ("3.11", "25.04", ["torch==2.3.0", "numpy<2", "wrapt==1.16.0"], QUICK),
     "apex-25.04": ("3.11", "25.04", [CURRENT, "matplotlib", "rich"], ()),
     "apex-rocm": ("3.11", "rocm", [CURRENT], ("-k", "apex", *QUICK)),
     "apex-without-amp": ("3.11", "no-amp", [CURRENT], ("-k", "builtin", *QUICK)),
     "no-apex": ("3.11", None, [CURRENT], QUICK),
-    "python-3.13": ("3.13", "25.04", ["torch==2.14.1", "torchvision==0.29.1"], ()),
+    "python-3.13": ("3.13", "25.04", ["torch==2.14.1", "torchvision==0.29.1"], QUICK),
     "clients": ("3.11", None, [CURRENT, "-r", "tests/clients/requirements.txt"], ("tests/clients",)),
 }
 

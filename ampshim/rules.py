@@ -107,6 +107,8 @@ _APEX = [
 _ADDED = [
     *_rules(Policy.HALF, "A matrix product under another name: it must agree with bmm.", """
         einsum tensordot inner chain_matmul linalg.matmul linalg.multi_dot"""),
+    *_rules(Policy.HALF, "The convolution below conv1d and its kin, which scripts and traces also call.",
+            "convolution _convolution"),
     *_rules(Policy.ATTENTION, "Two matrix products, and a mask whose constants may not fit fp16.",
             "scaled_dot_product_attention"),
     *_rules(Policy.FLOAT, "The fused evaluation path meets fp32 weights, and holds a norm and a softmax.", """
@@ -179,6 +181,11 @@ _ADDED = [
     *_rules(Policy.FLOAT, "Features, boxes and offsets must share a dtype, and positions need fp32.", """
         deform_conv2d ps_roi_align ps_roi_pool roi_align roi_pool""", prefix="torchvision.ops.", in_python=True),
 ]
+
+# Kernels that the CPU lacks in torch 2.3, and has in 2.13. An op that has a rule above keeps it on other devices.
+OLDER_CPU_LACKS = _rules(Policy.PROMOTE, _NO_CPU_KERNEL, """
+    adaptive_max_pool3d binary_cross_entropy cross_entropy grid_sample i0 isin max_unpool2d max_unpool3d mse_loss
+    nll_loss pad smooth_l1_loss special.i0e trace""")
 # fmt: on
 
 RULES: dict[str, Rule] = {rule.name: rule for rule in _APEX + _ADDED}

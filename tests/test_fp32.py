@@ -105,6 +105,7 @@ def test_a_checkpoint_recomputes_in_its_region(amp, level, region, reentrant):
     assert close(data.grad * 2**10, 32e5)
 
 
+@needs_torch(2, 5)
 @builtin_only
 @levels("O1", "O2")
 def test_it_holds_under_torch_compile(amp, level):

@@ -110,9 +110,9 @@ def test_a_saved_model_opens_where_nothing_is_installed(amp, level, tmp_path):
 @levels("O1", "O2")
 def test_a_replica_runs_its_own_weights(amp, level):
     net, _ = initialize(amp, level)
-    replica = net._replicate_for_data_parallel()
-    replica.weight, replica.bias = torch.zeros_like(net.weight), torch.zeros_like(net.bias)
-    assert close(replica(ones()), 0) and not close(net(ones()), 0)
+    for replica in (net._replicate_for_data_parallel(), copy.copy(net)):
+        replica._parameters = {name: torch.zeros_like(param) for name, param in net.named_parameters()}
+        assert close(replica(ones()), 0) and not close(net(ones()), 0)
 
 
 @needs_torch(2, 3)

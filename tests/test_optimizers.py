@@ -99,6 +99,18 @@ def test_a_pass_that_misses_a_weight_leaves_its_gradient(amp, level, monkeypatch
 
 
 @SCALED
+def test_blocks_for_one_optimizer_nest(amp, level):
+    net, optimizer = initialize(amp, level, num_losses=2)
+    amp._amp_state.loss_scalers[1]._loss_scale = 2.0
+    with amp.scale_loss(total(net), optimizer) as scaled:
+        back(amp, total(net), optimizer, loss_id=1)
+        scaled.backward()
+        with pytest.raises(RuntimeError, match="one block after the other"):
+            back(amp, total(net), [optimizer, sgd([ones().requires_grad_()])])
+    assert close(bias_grad(amp, optimizer), 4)
+
+
+@SCALED
 @pytest.mark.parametrize("option", ["delay_unscale", "delay_overflow_check"])
 def test_a_step_finishes_what_was_delayed(amp, level, option):
     net, optimizer = initialize(amp, level, loss_scale="dynamic")
@@ -140,6 +152,16 @@ def test_every_way_of_zeroing_discards_gradients(amp, level, who, to_none):
             assert close(bias_grad(amp, optimizer), 2)
     optimizer.step()
     assert close(net.bias, before)
+
+
+@needs_torch(2, 0)
+def test_clipping_the_models_scaled_gradients_is_not_taken_for_zeroing(amp):
+    net, optimizer = initialize(amp, "O2", loss_scale=2.0**14)
+    back(amp, net.weight.float().sum() + 2.0**-30 * net.bias.float().sum(), optimizer)
+    nn.utils.clip_grad_norm_(net.parameters(), 1.0)
+    assert close(net.bias.grad, 0)
+    back(amp, net.weight.float().sum(), optimizer)
+    assert close(bias_grad(amp, optimizer), 2.0**-30)
 
 
 @needs_torch(1, 6)

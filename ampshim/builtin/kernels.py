@@ -15,10 +15,11 @@ from torch import Tensor
 from ..core import policies, rnn
 from ..core.compat import AUTOCAST_KEYS, NARROW, autocast_dtype, autocast_off
 from ..core.state import run
-from ..rules import RULES, Policy, Rule
+from ..core.table import RULES
+from ..rules import Policy, Rule
 
 # torch's own rules for these stay: they sit below the public ops, where traced graphs call them.
-_BACKEND_PREFIXES = ("_", "cudnn_", "miopen_", "mkldnn_", "convolution")
+_BACKEND_PREFIXES = ("_", "cudnn_", "miopen_", "mkldnn_")
 
 
 def install(rules: list[Rule]) -> None:
@@ -52,7 +53,7 @@ def _torch_agrees(rule: Rule) -> bool:
 
 
 def _is_idle(rule: Rule, device: str) -> bool:
-    return rule.added and rule.cpu_lacks and device != "cpu"
+    return rule.policy is Policy.PROMOTE and rule.cpu_lacks and device != "cpu"
 
 
 @functools.lru_cache(maxsize=None)

@@ -6,7 +6,7 @@ from importlib.machinery import ModuleSpec
 from importlib.util import module_from_spec
 
 from ..core import registry
-from ..rules import RULES
+from ..core.table import RULES
 
 BASELINE = [entry for rule in RULES.values() for entry in registry.entries(rule)]
 

@@ -66,9 +66,13 @@ class MasterGrads:
     def prepare(self, masters: Sequence[Master], scale: Scale) -> None:
         carried, self.scale, self.masters = self.scale, scale, masters
         if carried is None:
+            holders = [master for master in masters if master.value.grad is not None]
+            if holders:
+                drop_zeroed(holders)
+            for master in holders:
+                if master.grad_version is None:  # a step applied it, and kept it for another optimizer's
+                    master.value.grad = None
             for master in masters:
-                if master.value.grad is not None:
-                    _follow_zeroing(master, drop_spent=True)
                 master.param.grad = None
         else:
             with torch.no_grad():
@@ -140,26 +144,21 @@ def _move(masters: list[Master], grads: list[Tensor], scale: Scale, check: Overf
 
 def drop_zeroed(masters: Sequence[Master]) -> None:
     """Follow `model.zero_grad()`, which knows nothing of masters."""
+    written: list[tuple[Master, Tensor]] = []
     for master in masters:
         grad = master.param.grad
-        if (grad is None or grad._version != master.grad_version) and master.value.grad is not None:
-            _follow_zeroing(master, drop_spent=False)
-
-
-def _follow_zeroing(master: Master, *, drop_spent: bool) -> None:
-    grad, total = master.param.grad, master.value.grad
-    if master.grad_version is None:  # a step has applied it, and another optimizer's may follow
-        master.value.grad = None if drop_spent else total
-    elif grad is None:
-        master.value.grad = None
-    elif grad._version != master.grad_version and total is not None:
-        # Zeroed in place, or only clipped? The device can tell, without a sync.
-        _values(total).masked_fill_((_values(grad) != 0).sum() == 0, 0)
-        master.grad_version = grad._version
-
-
-def _values(grad: Tensor) -> Tensor:
-    return grad._values() if grad.is_sparse else grad
+        if master.grad_version is None:
+            continue
+        if grad is None:
+            master.value.grad = None
+        elif grad._version != master.grad_version:
+            master.grad_version = grad._version
+            written.append((master, grad._values() if grad.is_sparse else grad))
+    # Zeroed in place, or only clipped? For a script that clips, the first gradient answers that, in one sync.
+    if written and not any(grad.ne(0).any() for _, grad in written):
+        for master, _ in written:
+            if master.value.grad is not None:
+                master.value.grad.zero_()
 
 
 def _add(first: Tensor, second: Tensor) -> Tensor:

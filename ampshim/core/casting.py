@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from ..rules import RULES, Policy, Rule
+from ..rules import Policy, Rule
 from . import policies, weight_cache
 from .compat import FLOATS, NARROW
 from .containers import float_dtypes, has_sparse
 from .regions import uncast
 from .state import Region, run, thread
+from .table import RULES
 from .weight_cache import cast_weight, convert
 from .wrappers import lookup, replace
 

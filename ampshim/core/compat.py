@@ -18,6 +18,7 @@ NARROW = frozenset(getattr(torch, name) for name in ("float16", "bfloat16") if h
 FLOATS = NARROW | {torch.float32, torch.float64}
 COMPLEX_HALF = getattr(torch, "complex32", None)
 
+CPU_LACKS_MORE = (2, 0) <= TORCH < (2, 13)
 AUTOCAST_KEYS = {"cuda": "AutocastCUDA", "cpu": "AutocastCPU"}
 HAS_FUNCTION_MODE = TORCH >= (2, 0)
 # Before 1.6, torch.stft and its kind call a read-only class, so there is nothing below them to patch.

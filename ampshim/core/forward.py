@@ -97,7 +97,7 @@ def cast_forward(
 
 def _rebind(replica: torch.nn.Module) -> None:
     forward = vars(replica).get("forward")
-    if isinstance(forward, CastForward):
+    if isinstance(forward, CastForward) and vars(forward).get("module", replica) is not replica:
         inner: Any = forward.inner
         if isinstance(inner, types.MethodType) and inner.__self__ is forward.module:
             inner = types.MethodType(inner.__func__, replica)
@@ -105,7 +105,7 @@ def _rebind(replica: torch.nn.Module) -> None:
 
 
 def _rebind_replicas() -> None:
-    """DataParallel's replicas share the original's attributes, and would all run its weights."""
+    """Shallow copies and DataParallel's replicas share the original's attributes, and would all run its weights."""
     modern = hasattr(torch.nn.Module, "_replicate_for_data_parallel")
     owner, name = (torch.nn.Module, "_replicate_for_data_parallel") if modern else (torch.nn.DataParallel, "replicate")
     original = getattr(owner, name)
@@ -116,7 +116,14 @@ def _rebind_replicas() -> None:
             _rebind(replica)
         return result
 
+    restore = torch.nn.Module.__setstate__
+
+    def setstate(module: torch.nn.Module, state: Any) -> None:
+        restore(module, state)
+        _rebind(module)
+
     installation.patches.set(owner, name, imitate(replicate, original))
+    installation.patches.set(torch.nn.Module, "__setstate__", imitate(setstate, restore))
 
 
 def _script(call: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:

@@ -7,11 +7,12 @@ from typing import Any, Callable, Iterator
 
 import torch
 
-from ..rules import RULES, Policy, Rule
+from ..rules import Policy, Rule
 from . import guards, policies
 from .compat import HAS_FUNCTION_MODE
 from .regions import inside
 from .state import Region, installation, run, thread
+from .table import RULES
 
 # A mode does not see inside torch's Python functions, so those that hide a matmul need a rule of their own.
 _ATTENTION = Rule("multi_head_attention_forward", Policy.HALF, "", ())

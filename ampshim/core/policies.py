@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..rules import Policy, Rule
 from . import rnn
-from .compat import COMPLEX_HALF, FLOATS, NARROW
+from .compat import COMPLEX_HALF, CPU_LACKS_MORE, FLOATS, NARROW
 from .containers import float_dtypes, has_sparse, map_arguments
 from .screens import FP16_MAX
 from .state import Region, run, thread
@@ -19,7 +19,7 @@ Call = Tuple[Sequence[Any], Dict[str, Any]]
 
 PRODUCTS = (Policy.HALF, Policy.ATTENTION, Policy.RNN)
 _SHORT = NARROW | {COMPLEX_HALF}
-_WEIGHT_SECOND = ("linear", "prelu", "conv")
+_WEIGHT_SECOND = ("linear", "prelu", "conv", "_conv")
 
 
 def apply(
@@ -43,7 +43,7 @@ def apply(
     if policy is Policy.WINDOW and kwargs.get("dtype") in NARROW:
         return function(*args, **{**kwargs, "dtype": torch.float32}).to(kwargs["dtype"])
     found = float_dtypes((*args, *kwargs.values()))
-    if policy is Policy.FILL or found.isdisjoint(_SHORT):
+    if found.isdisjoint(_SHORT) or (policy is Policy.FILL and not _mirrors(rule, args, kwargs)):
         return function(*args, **kwargs)
 
     written = [args[0]] if in_place else [kwargs[name] for name in outs if kwargs.get(name) is not None]
@@ -129,6 +129,11 @@ def _lacks_kernel(rule: Rule, args: Sequence[Any], kwargs: dict[str, Any]) -> bo
         of_matrix = tensor.dim() == 2 if dim is None else isinstance(dim, (tuple, list)) and len(dim) == 2
         return order in (2, -2, "nuc") and (of_matrix or rule.name == "linalg.matrix_norm")
     return False
+
+
+def _mirrors(rule: Rule, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """Whether this is padding with anything but a constant, on a torch whose CPU has no 16-bit kernel for that."""
+    return rule.cpu_lacks and any(isinstance(arg, str) and arg != "constant" for arg in (*args, *kwargs.values()))
 
 
 def _contracts(equation: Any) -> bool:
@@ -229,11 +234,11 @@ def _match_attention(rule: Rule, args: Sequence[Any], kwargs: dict[str, Any], ha
     target = _target(rule, operands, {}, found, half, [], False) if found & NARROW else None
     fixed = {name: _caster(target)(given[name]) if target else given[name] for name in names[:3]}
     query, mask = fixed["query"], given.get("attn_mask")
-    # The CPU takes an fp32 mask as it is. CUDA's fused kernels want the query's dtype.
+    # Today's CPU kernel takes an fp32 mask as it is. CUDA's fused kernels want the query's dtype.
     if mask is not None and mask.dtype in FLOATS and mask.dtype is not query.dtype:
         if mask.dtype is not torch.float32:
             fixed["attn_mask"] = mask.to(query.dtype)
-        elif query.dtype in NARROW and query.device.type != "cpu":
+        elif query.dtype in NARROW and (query.device.type != "cpu" or CPU_LACKS_MORE):
             lowest = torch.finfo(query.dtype).min
             fixed["attn_mask"] = torch.where(mask == -math.inf, mask, mask.clamp(min=lowest)).to(query.dtype)
     return _substitute(names, args, kwargs, fixed)

@@ -8,8 +8,9 @@ from typing import Any, Iterator, Mapping, NamedTuple
 import torch
 import torch.nn.functional as F
 
-from ..rules import RULES, Policy, Rule
+from ..rules import Policy, Rule
 from .guards import resolve
+from .table import RULES
 from .wrappers import lookup
 
 OWNERS: dict[str, Any] = {"torch_overrides": torch, "tensor_overrides": torch.Tensor, "functional_overrides": F}

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from ..patching import Patches
-from ..rules import RULES, Policy
+from ..rules import Policy
 from . import weight_cache
 from .compat import FLOATS, NARROW, TORCH, autocast_enabled, is_capturing, set_autocast_enabled
 from .containers import float_dtypes, map_arguments
 from .state import Region, run, thread
+from .table import RULES
 from .wrappers import imitate, lookup, replace
 
 NAMES = [rule.name for rule in RULES.values() if rule.policy is Policy.RNN]

@@ -64,6 +64,9 @@ def _scale_and_unscale(
     if not scaler.dynamic and scaler.loss_scale() == 1 and not any(stash.keeps_masters for stash in stashes):
         yield loss.float()
         return
+    if any(stash.block_scale is not None for stash in stashes):
+        yield _scaled(loss.float(), _enclosing_scale(stashes))
+        return
     on_device = (
         bool(stashes and stashes[0].fused)
         and hasattr(scaler, "on_device")
@@ -78,6 +81,7 @@ def _scale_and_unscale(
             stash.read_device_verdict()
         stash.scaler, stash.loss_id = scaler, loss_id
         stash.before_backward(scale, delayed=delay_unscale, taken=taken)
+        stash.block_scale = scale
     try:
         yield _scaled(loss.float(), scale)
     except BaseException:
@@ -85,6 +89,9 @@ def _scale_and_unscale(
         for stash in stashes:
             stash.after_backward(None, local=is_local(stashes))
         raise
+    finally:
+        for stash in stashes:
+            stash.block_scale = None
     weight_cache.clear()  # of what checkpoints recomputed
     # A step inside the block has done what follows.
     if delay_unscale or (len(stashes) == 1 and not stashes[0].has_new_grads):
@@ -101,6 +108,17 @@ def _scale_and_unscale(
             stash.found_inf = check.flag(loss.device)
     elif not deferred:
         judge(scaler, loss_id, stashes, check, loss)
+
+
+def _enclosing_scale(stashes: list[Stash]) -> Scale:
+    """Gradients can carry only one scale, so a block inside another leaves all the work to that one."""
+    scale = stashes[0].block_scale
+    if scale is None or any(stash.block_scale is not scale for stash in stashes):
+        raise RuntimeError(
+            "This amp.scale_loss is inside another that has only some of its optimizers. "
+            "Give both the same optimizers, or put one block after the other."
+        )
+    return scale
 
 
 def _scaled(loss: Tensor, scale: Scale) -> Tensor:

@@ -19,6 +19,8 @@ _FLOAT32 = torch.float32
 
 def screen_for(rule: Rule, *, in_full: bool, under_autocast: bool) -> Screen:
     """`in_full` is whether the rule applies as at O1, and not only to the calls that torch would refuse."""
+    if rule.cpu_lacks:
+        return always
     if rule.policy is Policy.FILL:
         return _has_large_constant if rule.name != "fill" else _is_awkward_write
     if rule.policy is Policy.WRITE:
@@ -28,7 +30,7 @@ def screen_for(rule: Rule, *, in_full: bool, under_autocast: bool) -> Screen:
     if rule.sparse:
         # Under autocast, torch's own kernel sees to dense operands.
         return lambda args, kwargs: has_sparse(args) or (not under_autocast and _is_mixed(args, kwargs))
-    alone = rule.policy in (Policy.ALWAYS_FLOAT, Policy.WINDOW) or rule.cpu_lacks or rule.name.startswith("linalg.")
+    alone = rule.policy in (Policy.ALWAYS_FLOAT, Policy.WINDOW) or rule.name.startswith("linalg.")
     return always if alone or in_full else _is_mixed
 
 

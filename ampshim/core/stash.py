@@ -30,6 +30,8 @@ class Stash:
         self.loss_id = 0
         # The scaler and number of the pass that overflowed, if the next step must be skipped.
         self.overflow: tuple[Any, int] | None = None
+        # The scale of the scale_loss block that is open, until its gradients are unscaled.
+        self.block_scale: Scale | None = None
         # The same verdict as a flag on the device, for an optimizer that can skip there.
         self.found_inf: Tensor | None = None
         # The gradients may hold an overflow that no check has reported.
@@ -158,7 +160,7 @@ class Stash:
             if check is not None and self.unchecked and self.overflow is None:
                 totals = [tensor.grad for tensor in self.direct + [master.value for master in self.masters]]
                 unscale(totals, 1.0, check)
-        self.unchecked = check is None
+        self.unchecked, self.block_scale = check is None, None
 
     def release_master_grads(self) -> None:
         """A step uses up the masters' gradients, as in apex: `model.zero_grad()` cannot reach them."""

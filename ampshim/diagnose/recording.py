@@ -15,7 +15,6 @@ from ..core.containers import tensors_in
 from ..patching import Patches
 from .counting import Op, OpCounter, synchronize
 
-
 _SCHEDULER = Path("/proc/thread-self/schedstat")
 
 

@@ -8,8 +8,9 @@ from typing import Any, Callable, Iterator
 from ..core import casting, guards, registry
 from ..core.registry import Entry
 from ..core.state import run
+from ..core.table import RULES
 from ..patching import Patches
-from ..rules import RULES, Policy
+from ..rules import Policy
 from .apex_modules import amp, wrap_public
 
 

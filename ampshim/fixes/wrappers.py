@@ -8,9 +8,9 @@ import torch
 
 from ..core import casting
 from ..core.containers import float_dtypes
+from ..core.table import RULES
 from ..core.wrappers import lookup
 from ..patching import Patches
-from ..rules import RULES
 from .apex_modules import amp, by_name
 
 _TARGETS = {"maybe_half": "float16", "maybe_float": "float32", "maybe_bfloat16": "bfloat16"}

@@ -19,6 +19,7 @@ def install():
         return patches
     for_steps(patches)
     for_setup(patches)
+    patches.set(torch.Tensor, "is_cuda", property(lambda tensor: True))  # torch.compile wants a descriptor
     patches.set(torch.Tensor, "cuda", lambda tensor, *args, **kwargs: tensor)
     for name in ("arange", "ones", "zeros", "randn"):
         patches.set(torch, name, on_host(getattr(torch, name)))
