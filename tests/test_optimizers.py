@@ -157,11 +157,13 @@ def test_every_way_of_zeroing_discards_gradients(amp, level, who, to_none):
 @needs_torch(2, 0)
 def test_clipping_the_models_scaled_gradients_is_not_taken_for_zeroing(amp):
     net, optimizer = initialize(amp, "O2", loss_scale=2.0**14)
-    back(amp, net.weight.float().sum() + 2.0**-30 * net.bias.float().sum(), optimizer)
-    nn.utils.clip_grad_norm_(net.parameters(), 1.0)
-    assert close(net.bias.grad, 0)
-    back(amp, net.weight.float().sum(), optimizer)
-    assert close(bias_grad(amp, optimizer), 2.0**-30)
+    before = net.weight.detach().float().clone()
+    for _ in range(2):
+        back(amp, net.weight.float().sum(), optimizer)
+        nn.utils.clip_grad_norm_(net.parameters(), 1.0)
+        assert close(net.weight.grad, 0)  # their norm has overflowed
+    optimizer.step()
+    assert close(net.weight, before - 0.2, 1e-3)
 
 
 @needs_torch(1, 6)

@@ -66,13 +66,9 @@ class MasterGrads:
     def prepare(self, masters: Sequence[Master], scale: Scale) -> None:
         carried, self.scale, self.masters = self.scale, scale, masters
         if carried is None:
-            holders = [master for master in masters if master.value.grad is not None]
-            if holders:
-                drop_zeroed(holders)
-            for master in holders:
-                if master.grad_version is None:  # a step applied it, and kept it for another optimizer's
-                    master.value.grad = None
             for master in masters:
+                if master.value.grad is not None and (not master.has_new_grad or master.param.grad is None):
+                    master.value.grad = None
                 master.param.grad = None
         else:
             with torch.no_grad():
@@ -85,10 +81,10 @@ class MasterGrads:
         for master in self.masters:
             grad = master.param.grad
             if grad is None:
-                if master.grad_version is not None and master.value.grad is not None:
+                if master.has_new_grad and master.value.grad is not None:
                     _restore_witness(master, scale)
                 continue
-            master.grad_version = grad._version
+            master.has_new_grad = True
             if grad.is_sparse:
                 value, fresh = master.value, grad.to(torch.float32, copy=True)
                 unscale([fresh], scale, check)
@@ -106,12 +102,11 @@ class MasterGrads:
 
 
 def _restore_witness(master: Master, scale: Scale) -> None:
-    """This pass did not reach the weight. Without a gradient on it, the master's would pass for zeroed."""
+    """This pass did not reach the weight. Without a gradient on it, the master's would pass for discarded."""
     total: Any = master.value.grad
     limit = torch.finfo(master.param.dtype).max
     scaled = total * scale if total.is_sparse else (total * scale).clamp(-limit, limit)
-    master.param.grad = witness = scaled.to(master.param.dtype)
-    master.grad_version = witness._version
+    master.param.grad = scaled.to(master.param.dtype)
 
 
 def _move(masters: list[Master], grads: list[Tensor], scale: Scale, check: OverflowCheck | None) -> None:
@@ -142,23 +137,14 @@ def _move(masters: list[Master], grads: list[Tensor], scale: Scale, check: Overf
     add_each(totals, additions)
 
 
-def drop_zeroed(masters: Sequence[Master]) -> None:
-    """Follow `model.zero_grad()`, which knows nothing of masters."""
-    written: list[tuple[Master, Tensor]] = []
+def drop_discarded(masters: Sequence[Master]) -> None:
+    """Follow `param.grad = None`.
+
+    A gradient of zeros says nothing: clipping the model's scaled gradients overflows their norm, and zeroes them all.
+    """
     for master in masters:
-        grad = master.param.grad
-        if master.grad_version is None:
-            continue
-        if grad is None:
+        if master.has_new_grad and master.param.grad is None:
             master.value.grad = None
-        elif grad._version != master.grad_version:
-            master.grad_version = grad._version
-            written.append((master, grad._values() if grad.is_sparse else grad))
-    # Zeroed in place, or only clipped? For a script that clips, the first gradient answers that, in one sync.
-    if written and not any(grad.ne(0).any() for _, grad in written):
-        for master, _ in written:
-            if master.value.grad is not None:
-                master.value.grad.zero_()
 
 
 def _add(first: Tensor, second: Tensor) -> Tensor:

@@ -40,8 +40,8 @@ class Master:
         self.shared = False
         # Where its gradient lies in a flat buffer: its shape, strides and padded length, and on which device.
         self.layout = _layout(value)
-        # The version of the weight's gradient when it was last added to the master's. None if it has been applied.
-        self.grad_version: int | None = None
+        # Its gradient has been added to since the last step.
+        self.has_new_grad = False
         _by_param[id(param)] = self
         _watch_writes()
 
@@ -131,6 +131,7 @@ def full_precision(tensor: Tensor) -> Tensor:
 
 
 def _watch_writes() -> None:
+    """Let `.data`, loads and `model.zero_grad()` reach the masters."""
     patches = installation.patches
     if not patches.claim("master weights"):
         return
@@ -157,5 +158,14 @@ def _watch_writes() -> None:
             if master is not None and isinstance(source, Tensor) and master.param.dtype in NARROW:
                 master.load(source)
 
+    zero = torch.nn.Module.zero_grad
+
+    def zero_grad(module: torch.nn.Module, *args: Any, **kwargs: Any) -> None:
+        zero(module, *args, **kwargs)
+        for master in map(find, module.parameters()):
+            if master is not None and master.value.grad is not None:
+                master.value.grad = None if master.param.grad is None else master.value.grad.zero_()
+
+    patches.set(torch.nn.Module, "zero_grad", imitate(zero_grad, zero))
     patches.set(torch.nn.Parameter, "data", property(get_data, set_data))
     patches.set(torch.nn.Module, "_load_from_state_dict", imitate(load_from_state_dict, load))

@@ -125,7 +125,7 @@ def _zero_grad(stash: Stash, original: Callable[..., Any], *args: Any, **kwargs:
     to_none = kwargs.get("set_to_none", args[0] if args else True)
     # The masters' gradients go first, since torch may zero them in a way that a view does not allow.
     for master in stash.masters:
-        if master.grad_version is not None or master.shared:
+        if master.has_new_grad or master.shared:
             master.value.grad = None
         if to_none:
             master.param.grad = None

@@ -163,8 +163,8 @@ class Stash:
         self.unchecked, self.block_scale = check is None, None
 
     def release_master_grads(self) -> None:
-        """A step uses up the masters' gradients, as in apex: `model.zero_grad()` cannot reach them."""
+        """A step uses up the masters' gradients, as in apex. A shared one's waits for the other optimizer."""
         for master in self.masters:
-            master.grad_version = None
+            master.has_new_grad = False
             if not master.shared:
                 master.value.grad = None

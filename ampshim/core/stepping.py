@@ -7,7 +7,7 @@ from typing import Any, Callable
 import torch
 
 from . import masters, state_dicts
-from .accumulation import drop_zeroed
+from .accumulation import drop_discarded
 from .compat import autocast_off
 from .gradients import OverflowCheck
 from .messages import say, warn_once
@@ -80,7 +80,7 @@ def _complete_gradients(stash: Stash) -> None:
         if counted or (check is not None and check.found()):
             judge(stash.scaler, stash.loss_id, [stash], check, None)
     elif stash.has_new_grads:
-        drop_zeroed(stash.masters)
+        drop_discarded(stash.masters)
     elif any(master.param.grad is not None and master.value.grad is None for master in stash.masters):
         _take_plain_gradients(stash)
 
