@@ -145,3 +145,12 @@ def test_a_device_that_is_slow_in_fp16_is_warned_of_once(amp, monkeypatch):
     assert warnings_of(amp, "O0") == []
     (message,) = warnings_of(amp, "O1", "O2")
     assert "GTX 1080 Ti has no fast fp16" in message
+
+
+@needs_torch(2, 5)
+def test_a_fused_sgd_that_would_not_learn_is_warned_of(amp):
+    weight = torch.ones(64).half()
+    weight.grad = torch.ones_like(weight)
+    torch.optim.SGD([weight], lr=1, fused=True).step()
+    messages = warnings_of(amp, "O3", make=lambda params: torch.optim.SGD(params, lr=1, fused=True))
+    assert any("fused SGD" in message for message in messages) == bool(weight.any())

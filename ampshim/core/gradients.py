@@ -33,9 +33,9 @@ class OverflowCheck:
         return bool(flags) and flags[0].item() != 0
 
 
-@functools.lru_cache(maxsize=32)
+@functools.lru_cache(maxsize=2)
 def constant(value: float, device: torch.device) -> Tensor:
-    """A scale seldom changes, and an op with a Python number in it builds a tensor every time."""
+    """The scale and its inverse. They seldom change, and an op builds a tensor of a Python number each time."""
     return torch.full((), value, dtype=torch.float32, device=device)
 
 

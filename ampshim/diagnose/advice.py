@@ -85,12 +85,26 @@ def _check_optimizers(optimizers: list[Any], options: Any) -> None:
     # These compute in fp32 whatever the weights' dtype.
     for optimizer in (each for each in optimizers if not type(each).__name__.startswith("Fused")):
         for group in optimizer.param_groups:
+            if isinstance(optimizer, torch.optim.SGD) and group.get("fused") and _fused_sgd_is_broken(group, options):
+                warn_once(
+                    "this torch's fused SGD leaves 16-bit weights on the CPU unchanged, so nothing will be learnt at "
+                    f"{options.opt_level}. Leave out fused=True, or use opt_level='O2'."
+                )
             eps = group.get("eps")
             if isinstance(eps, float) and eps > 0 and torch.tensor(eps).to(options.cast_model_type).item() == 0:
                 warn_once(
                     f"{type(optimizer).__name__}'s eps={eps:g} is 0 in fp16, and {options.opt_level} has no fp32 "
                     "masters, so the weights will turn to NaN. Use opt_level='O2', or eps=1e-4."
                 )
+
+
+def _fused_sgd_is_broken(group: dict[str, Any], options: Any) -> bool:
+    if all(param.device.type != "cpu" for param in group["params"]):
+        return False
+    weight = torch.ones(64, dtype=options.cast_model_type, device="cpu")
+    weight.grad = torch.ones_like(weight)
+    torch.optim.SGD([weight], lr=1, fused=True).step()
+    return bool(weight.any())
 
 
 def _listen(patches: Patches) -> None:
