@@ -3,7 +3,7 @@ import json
 import pytest
 
 from .support import engines, trees
-from .support.kit import needs_torch
+from .support.kit import needs_torch, without_apex
 from .support.process import run
 
 
@@ -14,6 +14,7 @@ def doctor(*path):
     return report
 
 
+@without_apex
 def test_with_no_apex_the_exit_code_says_whether_training_works():
     report = doctor()
     assert report["training_works"] == engines.HAS_BUILTIN and report["apex"]["path"] is None

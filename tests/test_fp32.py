@@ -1,3 +1,5 @@
+import concurrent.futures
+import sys
 import threading
 
 import pytest
@@ -103,6 +105,21 @@ def test_a_checkpoint_recomputes_in_its_region(amp, level, region, reentrant):
         loss = checkpoint(lambda t: layers[0](t).pow(2), data, use_reentrant=reentrant).sum()
     back(amp, loss, optimizer)
     assert close(data.grad * 2**10, 32e5)
+
+
+@pytest.mark.parametrize("region", ["disable_casts", "fp32"])
+def test_data_parallels_threads_keep_the_callers_region(amp, region, monkeypatch):
+    def in_threads(replicas, inputs, *_):
+        with concurrent.futures.ThreadPoolExecutor(1) as pool:
+            return [pool.submit(replica, *args).result() for replica, args in zip(replicas, inputs)]
+
+    # torch's own needs GPUs.
+    monkeypatch.setattr(sys.modules["torch.nn.parallel.data_parallel"], "parallel_apply", in_threads)
+    net, _ = initialize(amp, "O1")
+    parallel = nn.DataParallel(net)
+    with ampshim.fp32() if region == "fp32" else amp.disable_casts():
+        assert parallel.parallel_apply([net], [(ones(),)], None)[0].dtype == torch.float
+    assert parallel.parallel_apply([net], [(ones(),)], None)[0].dtype == torch.half
 
 
 @needs_torch(2, 5)

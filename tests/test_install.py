@@ -10,7 +10,7 @@ import ampshim
 from ampshim.core.compat import TORCH
 
 from .support import engines, trees
-from .support.kit import apex_only, builtin_only, initialize, needs_torch, ones
+from .support.kit import apex_only, builtin_only, initialize, needs_torch, ones, without_apex
 from .support.process import run, run_code
 
 ORDERS = [
@@ -67,6 +67,7 @@ def test_old_torch_is_refused_with_the_cure(monkeypatch):
         ampshim.install("builtin")
 
 
+@without_apex
 def test_the_apex_engine_needs_an_apex():
     with pytest.raises(RuntimeError, match=r"no apex is installed.*engine='builtin'"):
         ampshim.install("apex")

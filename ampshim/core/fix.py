@@ -8,7 +8,7 @@ from typing import Callable
 import torch
 
 from ..patching import Patches
-from . import distributed, loaders, recompute, rnn
+from . import distributed, inheritance, loaders, rnn
 from .compat import TORCH
 
 
@@ -37,9 +37,9 @@ SHARED = (
         needed=lambda: TORCH >= (2, 0),
     ),
     Fix(
-        "checkpointing",
-        "A checkpointed block inside disable_casts() or fp32() is recomputed in 16 bits.",
-        recompute.keep_region,
+        "regions",
+        "Inside disable_casts() or fp32(), a checkpoint's recomputation or a DataParallel replica runs in 16 bits.",
+        inheritance.keep_region,
     ),
     Fix("loaders", "A dataset's own arithmetic is cast.", loaders.keep_uncast, needed=loaders.has_fetchers),
     Fix(

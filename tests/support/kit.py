@@ -5,10 +5,12 @@ import torch
 from torch import nn
 
 from ampshim.core.compat import TORCH
+from ampshim.detection import Kind, find_apex
 
 LEVELS = ("O0", "O1", "O2", "O3")
 builtin_only = pytest.mark.parametrize("engine", ["builtin"])
 apex_only = pytest.mark.parametrize("engine", ["apex"])
+without_apex = pytest.mark.skipif(find_apex().kind is not Kind.NONE, reason="an apex is installed here")
 
 
 def levels(*names):

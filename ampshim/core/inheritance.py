@@ -1,4 +1,4 @@
-"""Gradient checkpointing recomputes in the region that the forward pass ran in."""
+"""Code that torch runs later, or in other threads, keeps its caller's region: checkpoints and DataParallel."""
 
 from __future__ import annotations
 
@@ -29,15 +29,22 @@ def keep_region(patches: Patches) -> None:
             patches.wrap(
                 module, name, lambda call, _, args, kwargs: call(_in_this_region(args[0]), *args[1:], **kwargs)
             )
+    patches.wrap(torch.nn.DataParallel, "parallel_apply", _apply_replicas)
+
+
+def _apply_replicas(call: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
+    if thread.region is Region.NORMAL or not args:
+        return call(*args, **kwargs)
+    return call(list(map(_in_this_region, args[0])), *args[1:], **kwargs)
 
 
 def _in_this_region(function: Callable[..., Any]) -> Callable[..., Any]:
     region = thread.region
 
-    def recompute(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: Any, **kwargs: Any) -> Any:
         if thread.region is region:
             return function(*args, **kwargs)
         with fp32() if region is Region.FP32 else inside(region):
             return function(*args, **kwargs)
 
-    return recompute
+    return call
