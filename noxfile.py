@@ -32,7 +32,8 @@ def interpreter(version):
 
 
 def define(name, python, tree, packages, arguments):
-    @nox.session(name=name, python=interpreter(python))
+    # virtualenv no longer makes environments for Python 3.7.
+    @nox.session(name=name, python=interpreter(python), venv_backend="venv")
     def stack(session):
         session.install("--quiet", *packages, ".[test]")
         nowhere = str(Path(session.create_tmp()).resolve())

@@ -31,7 +31,8 @@ EXCUSED_IN_HALF = {
 # On fp32 input, O1 narrows apex's own products, and the Python functions that call them. lstsq is not repeatable.
 MAY_CHANGE_IN_FP32 = {
     *(rule.name for rule in RULES.values() if rule.policy is Policy.HALF and not rule.added),
-    *("linear_cross_entropy", "multi_head_attention_forward", "linalg.pinv", "linalg.lstsq"),
+    *("linear_cross_entropy", "multi_head_attention_forward", "linalg.lstsq"),
+    *("linalg.pinv", "svd_lowrank", "pca_lowrank"),  # the database builds their input with a matmul
 }
 
 
