@@ -99,6 +99,7 @@ def test_a_pass_that_misses_a_weight_leaves_its_gradient(amp, level, monkeypatch
 
 
 @SCALED
+@needs_torch(1, 6)
 def test_blocks_for_one_optimizer_nest(amp, level):
     net, optimizer = initialize(amp, level, num_losses=2)
     amp._amp_state.loss_scalers[1]._loss_scale = 2.0
