@@ -36,8 +36,8 @@ ON_INSTANCES = {
     "_schema": lambda: torch.ops.aten.mm.default,
     "_c": lambda: torch.jit.script(torch.nn.ReLU()),
 }
-# Of older versions of torch, where they are looked for first.
-HISTORIC = "_checkpoint_without_reentrant _six _step_count"
+# Of other versions of torch. The code looks before it uses them.
+HISTORIC = "_checkpoint_without_reentrant _checkpoint_without_reentrant_generator_impl _six _step_count"
 # Set for schedulers, which test_optimizers.py covers.
 WRITTEN = "_opt_called"
 APEX = "_DECORATOR_HANDLE _USER_CAST_REGISTRY _USER_PROMOTE_REGISTRY _all_wrappers _amp_stash _initialize"

@@ -24,7 +24,8 @@ def keep_region(patches: Patches) -> None:
         return result
 
     patches.set(module.CheckpointFunction, "forward", staticmethod(reentrant))
-    for name in ("_checkpoint_without_reentrant_generator", "_checkpoint_without_reentrant"):
+    # The function that is handed the block to recompute, under the names that it has had.
+    for name in ("_checkpoint_without_reentrant" + suffix for suffix in ("", "_generator", "_generator_impl")):
         if hasattr(module, name):
             patches.wrap(
                 module, name, lambda call, _, args, kwargs: call(_in_this_region(args[0]), *args[1:], **kwargs)
