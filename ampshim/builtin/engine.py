@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ..patching import Patches
 from . import ambient, level, registries
-from .amp import _amp_state
+from .amp._amp_state import _amp_state
 from .amp.handle import NoOpHandle
 
 
