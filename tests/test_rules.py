@@ -114,6 +114,8 @@ def test_each_added_kernel_gets_the_rules_dtype_on_fake_tensors(amp, device):
     with FakeTensorMode(), torch.inference_mode():
         for rule in (rule for rule in ADDED if not rule.in_python and rule.name not in HISTORIC):
             op = first_overload(rule)
+            if op is None:  # this torch has removed it, as 2.14 has qr
+                continue
             args = arguments_for(op._schema, device)
             with stop_at(op) as caught:
                 op(*args, **{each.name: False for each in op._schema.arguments if is_required_keyword(each)})
