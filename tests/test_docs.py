@@ -60,6 +60,9 @@ def test_the_fixes_page_lists_every_fix():
 def test_the_names_page_is_true(amp):
     import pkgutil
 
+    if pkgutil.resolve_name("apex").__path__:
+        pytest.skip("a real apex has more names")
+
     rows = re.findall(
         r"^\| `(apex[\w.]*)` \| (.*?) \| (supplied|differs|absent) \|", (ROOT / "docs/apex-names.md").read_text(), re.M
     )

@@ -14,7 +14,7 @@ import torch
 
 from ..core.state import installation
 from ..core.wrappers import lookup
-from ..detection import loaded_modules
+from ..detection import Kind, find_apex, loaded_modules
 from ..patching import Patches
 from .apex_modules import amp
 
@@ -41,7 +41,8 @@ def import_apex(patches: Patches, *, keep: bool = True) -> None:
         raise
     finally:
         temporary.undo()
-    if not keep and "apex" not in before:
+    # One without amp stays: importing it twice redefines its operators, and leaves stale ids in TorchScript's table.
+    if not keep and "apex" not in before and find_apex().kind is Kind.WITH_AMP:
         patches.on_undo(lambda: _unload(set(loaded_modules()) - before))
 
 
