@@ -1,71 +1,39 @@
-import sys
+"""Picks the device, and says at the end what the run covered. It imports no torch, which must come after the device."""
+
+import collections
+import os
 
 import pytest
-import torch
 
-import ampshim
-from ampshim.detection import loaded_modules
+from .simulated_cuda.build import Unavailable
+from .support import devices
 
-from .support import engines, trees
-
-torch.set_num_threads(1)
-# Real apex is imported once, and put in sys.modules for each test that wants it.
-_real_apex = {}
+_choice = None
 
 
-def pytest_report_header():
-    return f"torch {torch.__version__} on {engines.DEVICE}; apex {engines.TREE}; trees here: {sorted(trees.FOUND)}"
+def pytest_addoption(parser):
+    parser.addoption(
+        "--device",
+        choices=("auto", *devices.KINDS),
+        default=os.environ.get(devices.VARIABLE) or "auto",
+        help="auto takes a GPU, else the simulated CUDA device, else the CPU",
+    )
 
 
-def pytest_generate_tests(metafunc):
-    chosen = any("engine" in mark.args[0] for mark in metafunc.definition.iter_markers("parametrize"))
-    if "engine" in metafunc.fixturenames and not chosen:
-        metafunc.parametrize("engine", ["builtin", "apex"])
+def pytest_configure(config):
+    global _choice
+    wanted = config.getoption("device")
+    try:
+        _choice = devices.choose(wanted)
+    except Unavailable as reason:
+        raise pytest.UsageError(f"--device {wanted} cannot be had: {reason}. Leave the option out.") from reason
+    config.pluginmanager.import_plugin("tests.support.fixtures")
 
 
-@pytest.fixture(autouse=True)
-def _seed():
-    torch.manual_seed(0)
+def pytest_terminal_summary(terminalreporter):
+    from .support import coverage
 
-
-@pytest.fixture
-def available(engine):
-    """Skips a test whose engine cannot run here."""
-    if engine == "builtin" and not engines.HAS_BUILTIN:
-        pytest.skip("the built-in engine needs torch 2.3")
-    if engine != "builtin":
-        if engines.TREE not in trees.WITH_AMP:
-            pytest.skip("this stack has no real apex.amp")
-        trees.require(engines.TREE)
-    return engine
-
-
-@pytest.fixture
-def install(available):
-    """Returns a function that installs the engine and returns apex.amp. New tensors go to the GPU, if any."""
-    offered = engines.offer_apex() if available == "apex" else None
-    if offered:
-        sys.modules.update(_real_apex)
-    elif engines.TREE == "no-amp":
-        sys.path.insert(0, str(trees.require("no-amp")))
-    if engines.DEVICE == "cuda":
-        torch.set_default_tensor_type(torch.cuda.FloatTensor)
-
-    def install(**options):
-        ampshim.install(engine=available, **options)
-        return sys.modules["apex.amp"]
-
-    yield install
-    ampshim.uninstall()
-    if engines.DEVICE == "cuda":
-        torch.set_default_tensor_type(torch.FloatTensor)
-    if offered:
-        _real_apex.update({name: sys.modules.pop(name) for name in loaded_modules()})
-        offered.undo()
-    elif engines.TREE == "no-amp":
-        sys.path.remove(str(trees.FOUND["no-amp"]))
-
-
-@pytest.fixture
-def amp(install):
-    return install()
+    reasons = [report.longrepr[2] for report in terminalreporter.stats.get("skipped", ())]
+    terminalreporter.section("what this run covered")
+    for line in coverage.summary(_choice, collections.Counter(reasons)):
+        terminalreporter.write_line(line)

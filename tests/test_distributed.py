@@ -7,7 +7,7 @@ pytestmark = needs_torch(2, 3)
 
 
 def test_two_ranks_agree_and_rank_0_alone_prints(available, tmp_path):
-    result = run("-m", "tests.programs.two_ranks", available, tmp_path, env={"CUDA_VISIBLE_DEVICES": ""})
+    result = run("-m", "tests.programs.two_ranks", available, tmp_path)
     # Two skips, for each of two wrappers and two levels.
     assert result.stdout.count("Gradient overflow") == 8 and result.stdout.count("Selected optimization level") == 4
     assert result.stderr.count("skipped steps are normal") == 1

@@ -7,10 +7,18 @@ from torch import nn
 from ampshim.core.compat import TORCH
 from ampshim.detection import Kind, find_apex
 
+from . import coverage, devices, engines
+
 LEVELS = ("O0", "O1", "O2", "O3")
 builtin_only = pytest.mark.parametrize("engine", ["builtin"])
 apex_only = pytest.mark.parametrize("engine", ["apex"])
 without_apex = pytest.mark.skipif(find_apex().kind is not Kind.NONE, reason="an apex is installed here")
+needs_cuda = pytest.mark.skipif(engines.DEVICE != "cuda", reason=coverage.NO_CUDA)
+
+
+def needs_gpu(reason):
+    """For a test that only real hardware can run. docs/support.md lists each, with its reason."""
+    return pytest.mark.skipif(engines.DEVICE != "cuda" or devices.is_simulated(), reason=f"{coverage.NO_GPU}: {reason}")
 
 
 def levels(*names):

@@ -6,13 +6,15 @@ import sys
 import textwrap
 from pathlib import Path
 
+from . import devices
+
 ROOT = Path(__file__).resolve().parents[2]
 
 
 def run(*args, env=None, cwd=ROOT, check=True, path=(), timeout=600):
     """Run `python *args`. `path` goes in front of the checkout on PYTHONPATH."""
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("AMPSHIM_") or "TEST" in name}
-    inherited.update(PYTHONPATH=os.pathsep.join(map(str, [*path, ROOT])), OMP_NUM_THREADS="1")
+    inherited.update(PYTHONPATH=os.pathsep.join(map(str, [*path, ROOT, *devices.child_path()])), OMP_NUM_THREADS="1")
     inherited.update(PYTHONDONTWRITEBYTECODE="", **(env or {}))
     result = subprocess.run(
         [sys.executable, *map(str, args)], env=inherited, cwd=cwd, capture_output=True, text=True, timeout=timeout

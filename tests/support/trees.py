@@ -9,6 +9,7 @@ import pytest
 
 HOME = Path(os.environ.get("AMPSHIM_TEST_APEX") or "~/.cache/ampshim/apex").expanduser()
 WITH_AMP = ("25.04", "22.03", "2019", "rocm")
+KINDS = (*WITH_AMP, "no-amp")
 
 
 def _classify(tree):
@@ -25,9 +26,13 @@ def _classify(tree):
 FOUND = {_classify(tree): tree for tree in sorted([HOME, *HOME.glob("*")]) if (tree / "apex/__init__.py").exists()}
 
 
+def missing(kind):
+    return f"no source tree of apex ({kind}) under {HOME}; set AMPSHIM_TEST_APEX"
+
+
 def require(kind):
     if kind not in FOUND:
-        pytest.skip(f"no source tree of apex ({kind}) under {HOME}; set AMPSHIM_TEST_APEX")
+        pytest.skip(missing(kind))
     return FOUND[kind]
 
 
