@@ -6,7 +6,7 @@ import os
 import pytest
 
 from .simulated_cuda.build import Unavailable
-from .support import devices
+from .support import devices, process
 
 _choice = None
 
@@ -18,6 +18,7 @@ def pytest_addoption(parser):
         default=os.environ.get(devices.VARIABLE) or "auto",
         help="auto takes a GPU, else the simulated CUDA device, else the CPU",
     )
+    parser.addoption("--quick", action="store_true", help="skip the slow tests, and all that start a process")
 
 
 def pytest_configure(config):
@@ -27,7 +28,13 @@ def pytest_configure(config):
         _choice = devices.choose(wanted)
     except Unavailable as reason:
         raise pytest.UsageError(f"--device {wanted} cannot be had: {reason}. Leave the option out.") from reason
+    process.quick = config.getoption("quick")
     config.pluginmanager.import_plugin("tests.support.fixtures")
+
+
+def pytest_runtest_setup(item):
+    if process.quick and item.get_closest_marker("slow"):
+        pytest.skip(process.NOT_QUICK)
 
 
 def pytest_terminal_summary(terminalreporter):

@@ -1,6 +1,5 @@
 """Both engines against stock apex: weights, checkpoints, dtypes, and apex's own tests."""
 
-import json
 import xml.etree.ElementTree
 
 import pytest
@@ -10,7 +9,7 @@ from ampshim.cli.rules import find
 
 from .support import engines, trees
 from .support.kit import close, needs_torch
-from .support.process import run
+from .support.process import result_dtypes, run
 
 pytestmark = [needs_torch(2, 3), pytest.mark.skipif(engines.TREE != "25.04", reason="the reference is apex 25.04")]
 
@@ -57,15 +56,13 @@ DELIBERATE = {
 @needs_torch(2, 13)
 @pytest.mark.slow
 def test_the_builtin_engines_dtypes_are_apexs_but_for_those_listed():
-    stock, ours = (
-        json.loads(run("-m", "tests.programs.result_dtypes", engine).stdout.splitlines()[-1])
-        for engine in ("stock", "builtin")
-    )
+    stock, ours = result_dtypes("stock"), result_dtypes("builtin")
     assert sum(key.endswith("cuda") for key in stock) > 4000 and set(stock) <= set(ours)
     differing = {key.partition("|")[0] for key in stock if stock[key] != ours[key]}
     # An added rule is a difference by definition. The table lists those, with their reasons.
     unexplained = {op for op in differing if not any(rule.added and rule.name in op for rule in find(op))}
-    assert unexplained == set(DELIBERATE)
+    # trace differs only where it is built from other ops, which is on the CPU.
+    assert unexplained == set(DELIBERATE) - ({"trace"} if engines.DEVICE == "cuda" else set())
 
 
 UPSTREAM_EXCEPTIONS = {
@@ -86,7 +83,10 @@ stand_in.install() if {available == "builtin"} else None
 engines.start({available!r})
 sys.path.insert(0, {str(folder)!r})
 options = ["-p", "no:cacheprovider", "--import-mode=importlib", "--rootdir", {str(tmp_path)!r}]
-pytest.main([{str(folder)!r}, *options, "--junitxml", {str(report)!r}])
+class Seeded:  # one of them needs a random weight to be large enough to overflow, under stock apex too
+    def pytest_runtest_setup(self):
+        engines.torch.manual_seed(0)
+pytest.main([{str(folder)!r}, *options, "--junitxml", {str(report)!r}], plugins=[Seeded()])
 """
     run("-B", "-c", code, cwd=tmp_path, timeout=3000)
     cases = list(xml.etree.ElementTree.parse(report).iter("testcase"))

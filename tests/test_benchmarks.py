@@ -26,6 +26,9 @@ def test_a_quick_run_measures_every_workload_and_accounts_for_every_arm(tmp_path
     for workload in WORKLOADS:
         for arm in ("fp32", "native-fp16", "builtin-O1-fp16", "builtin-O2-fp16", *(["apex-O1-fp16"] if apex else [])):
             result = results[workload, arm]
+            if (workload, arm, engines.DEVICE) == ("stft-loss", "native-fp16", "cuda"):
+                assert result["status"] == "crashed"  # CUDA's autocast has no rule for stft
+                continue
             assert result["status"] == "ok" and result["seconds"] > 0 and result["peak_bytes"] > 0, result
     assert all(result["status"] == "ok" or result["reason"] for result in results.values())
     assert results["stft-loss", "stock-O1-fp16"]["status"] == ("crashed" if apex else "unavailable")

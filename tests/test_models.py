@@ -62,7 +62,10 @@ def block():
         (lambda t: Tagged("a", a=t), lambda box: box[box.tag]),
         (Record, lambda box: box.value),
         (Batch, lambda box: box.value),
-        (lambda t: nn.utils.rnn.pack_sequence([t]), lambda box: box.data),
+        (
+            lambda t: nn.utils.rnn.pack_padded_sequence(t.unsqueeze(1), torch.tensor([len(t)], device="cpu")),
+            lambda box: box.data,
+        ),
         (lambda t: t.float().max(0), lambda box: box[0]),
     ],
 )

@@ -22,6 +22,7 @@ PRIVATE = """
     torch.autograd._engine_run_backward torch.autograd.Variable._execution_engine.queue_callback
     torch.autograd.function.BackwardCFunction.apply torch.cuda._device_count_nvml
     torch.jit._builtins._get_builtin_table torch.jit._recursive.create_script_module torch.library.Library._destroy
+    torch._C._current_graph_task_id torch.nn.modules._functions.SyncBatchNorm torch.nn.Module._apply
     torch.nn.Module._get_backward_hooks torch.nn.Module._load_from_state_dict
     torch.nn.Module._register_state_dict_hook torch.nn.Module._replicate_for_data_parallel
     torch.nn.SyncBatchNorm._check_input_dim torch.nn.SyncBatchNorm._check_non_zero_input_channels
@@ -42,7 +43,7 @@ HISTORIC = "_checkpoint_without_reentrant _checkpoint_without_reentrant_generato
 WRITTEN = "_opt_called"
 APEX = "_DECORATOR_HANDLE _USER_CAST_REGISTRY _USER_PROMOTE_REGISTRY _all_wrappers _amp_stash _initialize"
 PYTHON_AND_WRAPT = """
-    _WorkItem _args_from_interpreter_flags _bootstrap_inner _getframe _make _GeneratorContextManager
+    _WorkItem _args_from_interpreter_flags _bootstrap_inner _getframe _make _GeneratorContextManager _DummyThread
     _post_import_hooks _post_import_hooks_init"""
 LOOKUPS = ("getattr", "hasattr", "wrap", "set", "remember")
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from . import engines, trees
+from . import engines, process, trees
 
 NO_CUDA = "needs a CUDA device, real or simulated"
 NO_GPU = "needs a real GPU"
@@ -23,3 +23,5 @@ def summary(choice, skipped):
     missing = {kind: count(trees.missing(kind)) for kind in trees.KINDS if kind not in trees.FOUND}
     each = ", ".join(f"{kind}: {number}" for kind, number in missing.items())
     yield f"  Skipped for want of a tree: {sum(missing.values())}" + (f" ({each})." if each else ".")
+    if process.quick:
+        yield f"Left out by --quick: {count(process.NOT_QUICK)}."

@@ -14,6 +14,12 @@ HAS_BUILTIN = TORCH >= OLDEST_FOR_BUILTIN
 TREE = trees.chosen(TORCH)
 
 
+def default_to_device():
+    """Make new tensors on the device that the tests run on."""
+    if DEVICE == "cuda":
+        torch.set_default_tensor_type(torch.cuda.FloatTensor)
+
+
 def offer_apex(kind=TREE):
     """Make a real apex importable. Returns the patches, to undo."""
     patches = stand_in.install()

@@ -46,8 +46,7 @@ def install(available):
         sys.modules.update(_real_apex)
     elif engines.TREE == "no-amp":
         sys.path.insert(0, str(trees.require("no-amp")))
-    if engines.DEVICE == "cuda":
-        torch.set_default_tensor_type(torch.cuda.FloatTensor)
+    engines.default_to_device()
 
     def install(**options):
         ampshim.install(engine=available, **options)

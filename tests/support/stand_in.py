@@ -13,7 +13,7 @@ _TO = torch.Tensor.to
 
 
 def install():
-    """Returns the patches, to undo. With a real GPU there are none."""
+    """Returns the patches, to undo. With a CUDA device, real or simulated, there are none."""
     patches = Patches()
     if torch.cuda.is_available():
         return patches

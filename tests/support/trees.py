@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 
 HOME = Path(os.environ.get("AMPSHIM_TEST_APEX") or "~/.cache/ampshim/apex").expanduser()
+# On PYTHONPATH, this folder stands in for apex's compiled extensions.
+EXTENSIONS = Path(__file__).with_name("extensions")
 WITH_AMP = ("25.04", "22.03", "2019", "rocm")
 KINDS = (*WITH_AMP, "no-amp")
 
