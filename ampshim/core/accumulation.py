@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from typing import Any, Sequence
 
@@ -14,7 +13,10 @@ from .gradients import OverflowCheck, Scale, rescale, unscale
 from .masters import Master
 from .messages import world_size
 
-# When gradients accumulate, the flat buffer is only scratch, and holds at most this many elements.
+# Small gradients share a flat buffer of at most this many elements, and a larger one is allocated alone. CUDA's
+# allocator can then use the blocks that the backward pass has just freed, and need not reserve more.
+_MOST_SHARED = 2**18
+# When gradients accumulate, the buffers are only scratch, and together hold at most this many elements.
 _MOST_SCRATCH = 2**24
 
 
@@ -92,7 +94,7 @@ class MasterGrads:
             else:
                 dense.append(master)
                 grads.append(grad)
-                devices.append(master.layout[3])
+                devices.append(master.layout.device)
         if dense and devices.count(devices[0]) == len(devices):
             _move(dense, grads, scale, check)
             return
@@ -110,19 +112,15 @@ def _restore_witness(master: Master, scale: Scale) -> None:
 
 
 def _move(masters: list[Master], grads: list[Tensor], scale: Scale, check: OverflowCheck | None) -> None:
-    # One buffer makes the op count independent of depth. It is new each step, so that it is free during forward.
-    layouts = [master.layout for master in masters]
-    offsets = [0, *itertools.accumulate([layout[2] for layout in layouts])]
-    if offsets[-1] > _MOST_SCRATCH and len(masters) > 1 and masters[0].value.grad is not None:
+    accumulates = len(masters) > 1 and masters[0].value.grad is not None
+    if accumulates and sum([master.layout.length for master in masters]) > _MOST_SCRATCH:
         half = len(masters) // 2
         _move(masters[:half], grads[:half], scale, check)
         _move(masters[half:], grads[half:], scale, check)
         return
-    flat = masters[0].value.new_zeros(offsets[-1])
-    view = flat.as_strided
-    views = [view(layout[0], layout[1], offset) for layout, offset in zip(layouts, offsets)]
+    buffers, views = _allocate(masters)
     copy_each(views, grads)
-    unscale([flat], scale, check)
+    unscale(buffers, scale, check)
     totals, additions = [], []
     for master, fresh in zip(masters, views):
         value = master.value
@@ -135,6 +133,27 @@ def _move(masters: list[Master], grads: list[Tensor], scale: Scale, check: Overf
             totals.append(earlier)
             additions.append(fresh)
     add_each(totals, additions)
+
+
+def _allocate(masters: list[Master]) -> tuple[list[Tensor], list[Tensor]]:
+    """Flat buffers, and each master's view of one. They are new each step, so that they are free during forward."""
+    sizes, padded, places = [0], set(), []
+    shared = 0
+    for master in masters:
+        shape, strides, length, padding, _ = master.layout
+        index = shared
+        if sizes[shared] + length > _MOST_SHARED:
+            index = len(sizes)
+            sizes.append(0)
+            shared = index if length < _MOST_SHARED else shared
+        places.append((index, shape, strides, sizes[index]))
+        sizes[index] += length
+        if padding:
+            padded.add(index)
+    # The overflow check reads the padding too, which nothing else writes.
+    like = masters[0].value
+    buffers = [like.new_zeros(size) if index in padded else like.new_empty(size) for index, size in enumerate(sizes)]
+    return buffers, [buffers[index].as_strided(shape, strides, offset) for index, shape, strides, offset in places]
 
 
 def drop_discarded(masters: Sequence[Master]) -> None:

@@ -23,6 +23,12 @@ AUTOCAST_KEYS = {"cuda": "AutocastCUDA", "cpu": "AutocastCPU"}
 HAS_FUNCTION_MODE = TORCH >= (2, 0)
 # Before 1.6, torch.stft and its kind call a read-only class, so there is nothing below them to patch.
 HAS_PATCHABLE_VF = hasattr(torch, "_VF") and TORCH >= (1, 6)
+_FOREACH_LIMIT = 2**31
+
+
+def widen(tensor: Tensor) -> Tensor:
+    """An fp32 copy of a 16-bit tensor, and any other tensor itself."""
+    return tensor.float() if tensor.dtype in NARROW else tensor
 
 
 def _never() -> bool:
@@ -39,6 +45,11 @@ _is_tracing: Callable[[], Any] = getattr(torch._C, "_is_tracing", torch._C._get_
 def is_capturing() -> bool:
     """Whether tensors stand for a graph's values now, so that none may be kept for later."""
     return is_compiling() or _is_transforming() or bool(_is_tracing())
+
+
+def in_backward() -> bool:
+    """Whether this code runs inside a backward pass. Before torch 2.3 the answer is always no."""
+    return TORCH >= (2, 3) and torch._C._current_graph_task_id() != -1
 
 
 def _autocast_enabled(device: str) -> bool:
@@ -87,12 +98,17 @@ def autocast_off(devices: tuple[str, ...]) -> ContextManager[Any]:
 
 
 def untracked() -> ContextManager[Any]:
-    """Like no_grad, and cheaper for each op. On newer torch, writes inside also leave versions as they are."""
+    """Like no_grad, and cheaper for each op. A write inside may or may not raise its tensor's version."""
     return torch._C._ExcludeDispatchKeyGuard(_TRACKING) if TORCH >= (2, 3) else torch.no_grad()
 
 
+def suits_foreach(tensors: list[Tensor]) -> bool:
+    """Whether a foreach op can take these tensors. Up to torch 2.7, some of CUDA's index with 32 bits."""
+    return bool(tensors) and (TORCH >= (2, 8) or max(map(Tensor.numel, tensors)) < _FOREACH_LIMIT)
+
+
 def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
-    if targets and TORCH >= (2, 1):
+    if TORCH >= (2, 1) and suits_foreach(targets):
         torch._foreach_copy_(targets, sources)
     else:
         for target, source in zip(targets, sources):
@@ -100,7 +116,7 @@ def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
 
 
 def add_each(targets: list[Tensor], sources: list[Tensor]) -> None:
-    if targets and TORCH >= (1, 13):
+    if TORCH >= (1, 13) and suits_foreach(targets):
         torch._foreach_add_(targets, sources)
     else:
         for target, source in zip(targets, sources):
@@ -108,7 +124,7 @@ def add_each(targets: list[Tensor], sources: list[Tensor]) -> None:
 
 
 def multiply_each(tensors: list[Tensor], factor: float) -> None:
-    if tensors and TORCH >= (1, 13):
+    if TORCH >= (1, 13) and suits_foreach(tensors):
         torch._foreach_mul_(tensors, factor)
     else:
         for tensor in tensors:

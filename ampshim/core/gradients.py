@@ -8,7 +8,7 @@ from typing import Iterable, Union
 import torch
 from torch import Tensor
 
-from .compat import has_fused_unscale, multiply_each
+from .compat import has_fused_unscale, multiply_each, suits_foreach
 
 # A loss scale is a tensor while it lives on the device.
 Scale = Union[float, Tensor]
@@ -44,7 +44,7 @@ def unscale(grads: Iterable[Tensor | None], scale: Scale, check: OverflowCheck |
     if check is None and not isinstance(scale, Tensor) and scale == 1:
         return
     for (device, dtype), group in _grouped(grads).items():
-        if check is not None and has_fused_unscale(device, dtype):
+        if check is not None and has_fused_unscale(device, dtype) and suits_foreach(group):
             inverse = scale.reciprocal().to(device) if isinstance(scale, Tensor) else constant(1 / scale, device)
             torch._amp_foreach_non_finite_check_and_unscale_(group, check.flag(device), inverse)
             continue

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import weakref
-from typing import Any, Sequence
+from typing import Any, NamedTuple, Sequence
 
 import torch
 from torch import Tensor
 
-from .compat import NARROW, TORCH, copy_each, untracked
+from .compat import NARROW, copy_each, untracked
 from .state import installation
 from .wrappers import imitate
 
@@ -18,6 +18,16 @@ raw_data = _DATA.__get__
 
 # A Master holds its weight, so the id stays unique.
 _by_param: weakref.WeakValueDictionary[int, Master] = weakref.WeakValueDictionary()
+
+
+class Layout(NamedTuple):
+    """How a master's gradient lies in a flat buffer. `length` includes the padding that follows it."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    length: int
+    padding: int
+    device: torch.device
 
 
 class Master:
@@ -33,12 +43,12 @@ class Master:
         self.exact = exact
         self.version = param._version
         # Collectives do not raise the version either, and ranks often broadcast weights before the first step.
-        self.snapshot: Tensor | None = raw_data(param).clone()
+        # This one snapshot of the whole model waits on the host, or the GPU's allocator would keep room for it.
+        self.snapshot: Tensor | None = raw_data(param).to("cpu" if param.is_cuda else param.device, copy=True)
         self.aliases: list[weakref.ref[Tensor]] = []
         # The stashes of the optimizers that update it, and whether there has been more than one.
         self.owners: weakref.WeakSet[Any] = weakref.WeakSet()
         self.shared = False
-        # Where its gradient lies in a flat buffer: its shape, strides and padded length, and on which device.
         self.layout = _layout(value)
         # Its gradient has been added to since the last step.
         self.has_new_grad = False
@@ -87,9 +97,10 @@ class Master:
         self.snapshot = raw_data(self.param).clone() if self.aliases else None
 
 
-def _layout(value: Tensor) -> tuple[tuple[int, ...], tuple[int, ...], int, torch.device]:
+def _layout(value: Tensor) -> Layout:
     # CUDA's multi-tensor kernels load four elements at a time, from aligned addresses.
-    return tuple(value.shape), value.stride(), -(-value.numel() // 4) * 4, value.device
+    padding = -value.numel() % 4
+    return Layout(tuple(value.shape), value.stride(), value.numel() + padding, padding, value.device)
 
 
 def find(param: Tensor) -> Master | None:
@@ -113,9 +124,9 @@ def catch_up(masters: Sequence[Master]) -> None:
 
 def copy_to_model(masters: Sequence[Master]) -> None:
     # The weights keep their versions, as in apex: scripts step one network between another's forward and backward.
-    weights = [master.param for master in masters]
+    # CUDA's foreach kernels raise the version of whatever they write, so they are given aliases with their own.
     with untracked():
-        copy_each(weights if TORCH >= (2, 3) else list(map(raw_data, weights)), [master.value for master in masters])
+        copy_each([raw_data(master.param) for master in masters], [master.value for master in masters])
     for master in masters:
         if master.snapshot is not None:
             master.snapshot = raw_data(master.param).clone()
