@@ -9,9 +9,9 @@ from typing import Any, Callable
 import torch
 from torch import Tensor
 
-from ..core.compat import NARROW, autocast_enabled, autocast_off, set_autocast_enabled
+from ..core.compat import NARROW, TORCH, autocast_off, set_autocast_dtype, set_autocast_enabled
 from ..core.forward import CastForward
-from ..core.regions import follow_level
+from ..core.regions import follow_level, read_autocast, restore_autocast
 from ..core.state import Region, run, thread
 from ..core.wrappers import imitate, replace
 from ..patching import Patches
@@ -62,14 +62,21 @@ def spare_backward(patches: Patches) -> None:
 
 def _with_casts(function: Callable[..., Any]) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
-        resumed = [d for d in run.autocast if thread.region is Region.NORMAL and not autocast_enabled(d)]
-        for device in resumed:
-            set_autocast_enabled(device, True)
+        if not run.autocast:
+            return function(*args, **kwargs)
+        # On a GPU this is a thread of autograd's. It inherits autocast's switch from the caller, and from torch 2.5
+        # on its dtype. Its weight cache is on, and would serve the first step's weights for ever.
+        before = read_autocast(run.autocast)
+        torch.set_autocast_cache_enabled(False)
+        for device in run.autocast:
+            if TORCH < (2, 5) and run.dtype is not None:
+                set_autocast_dtype(device, run.dtype)
+            if thread.region is Region.NORMAL:
+                set_autocast_enabled(device, True)
         try:
             return function(*args, **kwargs)
         finally:
-            for device in resumed:
-                set_autocast_enabled(device, False)
+            restore_autocast(before)
 
     return call
 

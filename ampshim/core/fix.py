@@ -38,7 +38,7 @@ SHARED = (
     ),
     Fix(
         "regions",
-        "Inside disable_casts() or fp32(), a checkpoint's recomputation or a DataParallel replica runs in 16 bits.",
+        "Inside disable_casts() or fp32(), a backward pass, a recomputation or a DataParallel replica is still cast.",
         inheritance.keep_region,
     ),
     Fix("loaders", "A dataset's own arithmetic is cast.", loaders.keep_uncast, needed=loaders.has_fetchers),

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..patching import Patches
 from . import state_dicts
-from .compat import is_compiling
+from .compat import in_backward, is_compiling
 from .containers import map_nested
 from .regions import follow_level
 from .state import Region, installation, run, thread
@@ -44,7 +44,8 @@ class CastForward:
         self, args = args[0], args[1:]
         inputs = self.inputs
         if not is_compiling():
-            if thread.epoch != run.epoch:
+            # A backward pass has its caller's settings, which are not this thread's own to save and restore.
+            if thread.epoch != run.epoch and not in_backward():
                 follow_level()
             if state_dicts.loans:
                 state_dicts.settle_loans()

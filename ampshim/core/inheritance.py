@@ -1,16 +1,23 @@
-"""Code that torch runs later, or in other threads, keeps its caller's region: checkpoints and DataParallel."""
+"""Code that torch runs later, or in other threads, keeps its caller's region.
+
+That is a checkpoint's recomputation, DataParallel's replicas, and the Python code inside a backward pass.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from typing import Any, Callable
+from typing import Any, Callable, ContextManager
 
 import torch.utils.checkpoint
+import wrapt
 
 from ..patching import Patches
+from .compat import TORCH
 from .fp32 import fp32
 from .regions import inside
-from .state import Region, thread
+from .state import Region, autograd_threads, thread
+from .wrappers import imitate
 
 
 def keep_region(patches: Patches) -> None:
@@ -31,6 +38,44 @@ def keep_region(patches: Patches) -> None:
                 module, name, lambda call, _, args, kwargs: call(_in_this_region(args[0]), *args[1:], **kwargs)
             )
     patches.wrap(torch.nn.DataParallel, "parallel_apply", _apply_replicas)
+    if TORCH >= (2, 3):
+        engine = torch.autograd._engine_run_backward
+        patches.set(torch.autograd, "_engine_run_backward", imitate(_on_this_thread(engine), engine))
+    else:
+        variable = torch.autograd.Variable
+        patches.set(variable, "_execution_engine", _SharingEngine(variable._execution_engine))
+
+
+def _on_this_thread(engine: Callable[..., Any]) -> Callable[..., Any]:
+    """A GPU's backward pass has a thread of its own, which knows of no region. Inside one, the caller runs the pass."""
+
+    def run_backward(*args: Any, **kwargs: Any) -> Any:
+        if thread.region is Region.NORMAL:
+            return engine(*args, **kwargs)
+        with torch.autograd.set_multithreading_enabled(False), _again():
+            return engine(*args, **kwargs)
+
+    return run_backward
+
+
+class _SharingEngine(wrapt.ObjectProxy):
+    """Older torch cannot keep a pass on its caller's thread, so autograd's threads take the region while it runs."""
+
+    def run_backward(self, *args: Any, **kwargs: Any) -> Any:
+        if thread.region is Region.NORMAL:
+            return self.__wrapped__.run_backward(*args, **kwargs)
+        before = autograd_threads.region
+        autograd_threads.switch(thread.region)
+        try:
+            with _again():
+                return self.__wrapped__.run_backward(*args, **kwargs)
+        finally:
+            autograd_threads.switch(before)
+
+
+def _again() -> ContextManager[None]:
+    """torch takes fp32()'s function mode off for the length of a call such as `backward`. This puts it back."""
+    return fp32() if thread.region is Region.FP32 else contextlib.nullcontext()
 
 
 def _apply_replicas(call: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:

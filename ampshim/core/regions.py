@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Iterator, Sequence
+from typing import Iterator, List, Sequence, Tuple
 
 import torch
 
@@ -11,20 +11,29 @@ from .compat import autocast_dtype, autocast_enabled, is_compiling, set_autocast
 from .messages import warn_once
 from .state import Region, run, thread
 
+# Whether autocast's weight cache is on, and for each device type whether autocast is on, and its dtype.
+AutocastSettings = Tuple[bool, List[Tuple[str, bool, torch.dtype]]]
+
+
+def read_autocast(devices: Sequence[str]) -> AutocastSettings:
+    return torch.is_autocast_cache_enabled(), [(each, autocast_enabled(each), autocast_dtype(each)) for each in devices]
+
+
+def restore_autocast(settings: AutocastSettings) -> None:
+    torch.set_autocast_cache_enabled(settings[0])
+    for device, enabled, dtype in settings[1]:
+        set_autocast_enabled(device, enabled)
+        set_autocast_dtype(device, dtype)
+
 
 def follow_level() -> None:
     """Bring this thread's autocast settings, which torch keeps per thread, in line with the level in force."""
     thread.epoch = run.epoch
     if thread.autocast_before is not None:
-        cache, settings = thread.autocast_before
+        restore_autocast(thread.autocast_before)
         thread.autocast_before = None
-        torch.set_autocast_cache_enabled(cache)
-        for device, enabled, dtype in settings:
-            set_autocast_enabled(device, enabled)
-            set_autocast_dtype(device, dtype)
     if run.autocast and run.dtype is not None:
-        settings = [(device, autocast_enabled(device), autocast_dtype(device)) for device in run.autocast]
-        thread.autocast_before = torch.is_autocast_cache_enabled(), settings
+        thread.autocast_before = read_autocast(run.autocast)
         # torch's cache serves stale weights, and casts made under no_grad, until a `with autocast` block ends.
         torch.set_autocast_cache_enabled(False)
         for device in run.autocast:

@@ -30,13 +30,15 @@ class Run:
         # apex casts CUDA tensors alone. The built-in engine follows a model onto the CPU.
         self.casts_cpu = False
         self.verbosity = 1
-        # Counts the changes of level, so that a thread can tell that it is behind.
+        # Counts the changes to these settings, so that a thread can tell that it is behind.
         self.epoch = 0
+        self.levels_ended = 0
         self.patches = Patches()
 
     def stop(self) -> None:
         self.dtype, self.ambient, self.autocast, self.casts_cpu = None, False, (), False
         self.epoch += 1
+        self.levels_ended += 1
         self.patches.undo()
 
 
@@ -54,9 +56,30 @@ class Installation:
         self.on_verdict: list[Callable[..., None]] = []
 
 
+class AutogradThreads:
+    """The threads that Python did not start. On a GPU, they run the backward passes."""
+
+    def __init__(self) -> None:
+        self.region = Region.NORMAL
+        self._attributes: dict[int, dict[str, Any]] = {}
+
+    def admit(self, attributes: dict[str, Any]) -> None:
+        """The calling thread is one of them, and these are the attributes of its `thread`."""
+        attributes["region"] = self.region
+        self._attributes[threading.get_ident()] = attributes
+
+    def switch(self, region: Region) -> None:
+        self.region = region
+        for ident, attributes in list(self._attributes.items()):
+            if ident != threading.get_ident():
+                attributes["region"] = region
+
+
 class Thread(threading.local):
     def __init__(self) -> None:
         self.region = Region.NORMAL
+        if isinstance(threading.current_thread(), threading._DummyThread):
+            autograd_threads.admit(vars(self))
         self.epoch = -1
         # The autocast settings that this thread had before the built-in engine changed them.
         self.autocast_before: Any = None
@@ -64,4 +87,5 @@ class Thread(threading.local):
 
 run = Run()
 installation = Installation()
+autograd_threads = AutogradThreads()
 thread = Thread()

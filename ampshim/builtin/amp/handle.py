@@ -68,16 +68,16 @@ class AmpHandle(NoOpHandle):
     def __init__(self, loss_scale: float | str = "dynamic", verbose: bool = False) -> None:
         self._loss_scale, self.verbose = loss_scale, verbose
         self._default_scaler = LossScaler(loss_scale)
-        self._epoch = run.epoch
+        self._level = run.levels_ended
 
     def is_active(self) -> bool:
-        return self._epoch == run.epoch and bool(self._is_active)
+        return self._level == run.levels_ended and bool(self._is_active)
 
     def scale_loss(self, loss: Tensor, optimizer: Any) -> contextlib.AbstractContextManager[Tensor]:
         return scale_with(self._default_scaler, 0, loss, optimizer)
 
     def _deactivate(self) -> None:
-        if self._epoch == run.epoch:
+        if self._level == run.levels_ended:
             level.stop()
 
 
