@@ -42,6 +42,10 @@ class Rule:
     sparse: bool = False
     # Wrapped in Python at O1 as well: the op is not one ATen operator, or is too hot for a Python kernel.
     in_python: bool = False
+    # A rule of torch's CUDA autocast. apex runs the op in 16 bits, and the apex engine keeps apex's results.
+    from_autocast: bool = False
+    # The op's kernel in torch's autocast follows another policy on some device, and cannot stand in for this rule.
+    autocast_differs: bool = False
 
     @property
     def summary(self) -> str:
@@ -89,7 +93,7 @@ _APEX = [
         cosine_similarity""", added=False),
     *_rules(Policy.FLOAT, _NORM, "local_response_norm", added=False, strict=False, in_python=True),
     *_rules(Policy.FLOAT, "Sampling positions need fp32's precision.",
-            "grid_sample=grid_sampler,grid_sampler_2d,grid_sampler_3d", added=False),
+            "grid_sample=grid_sampler,grid_sampler_2d,grid_sampler_3d", added=False, autocast_differs=True),
     *_rules(Policy.FLOAT, _LOSS, """
         binary_cross_entropy_with_logits cosine_embedding_loss cross_entropy=cross_entropy_loss hinge_embedding_loss
         kl_div l1_loss margin_ranking_loss mse_loss multilabel_soft_margin_loss=
@@ -139,6 +143,8 @@ _ADDED = [
     *_rules(Policy.FLOAT, _RANGE + " The spectral and nuclear norms run in fp32 at every level.",
             "linalg.matrix_norm linalg.norm"),
     *_rules(Policy.FLOAT, _RANGE, "linalg.vector_norm", strict=False),
+    *_rules(Policy.FLOAT, "torch.amp runs it in fp32 on CUDA. The apex engine keeps apex's 16 bits.",
+            "log1p logsumexp", strict=False, from_autocast=True),
     *_rules(Policy.ALWAYS_FLOAT, _NO_KERNEL, """
         airy_ai bessel_j0 bessel_j1 bessel_y0 bessel_y1 chebyshev_polynomial_t chebyshev_polynomial_u
         chebyshev_polynomial_v chebyshev_polynomial_w erfcx gammainc gammaincc hermite_polynomial_h

@@ -8,8 +8,8 @@ import torch
 from ampshim.cli.rules import find
 from ampshim.rules import RULES, Policy
 
-from .support.kit import needs_torch
-from .support.process import run
+from .support.kit import needs_cuda, needs_torch
+from .support.process import result_dtypes, run
 
 pytestmark = [needs_torch(2, 13), pytest.mark.slow]
 
@@ -43,6 +43,14 @@ def test_values_and_gradients_agree_with_fp32(available, level):
     assert {op: fault for op, fault in report["faults"].items() if op not in excused} == {}
     assert {op.replace("nn.functional.", "") for op in report["changed in fp32"]} <= MAY_CHANGE_IN_FP32
     assert report["tried"] > 600
+
+
+@needs_cuda
+def test_no_op_loses_the_fp32_that_cuda_autocast_gives_it():
+    native, ours = result_dtypes("native"), result_dtypes("builtin")
+    protected = [key for key in native if "all half" in key and "float32" in native[key]]
+    assert {key: ours.get(key) for key in protected if ours.get(key) != native[key]} == {}
+    assert {"log1p", "logsumexp", "nn.functional.softplus"} < {key.partition("|")[0] for key in protected}
 
 
 def test_every_op_without_an_fp16_kernel_on_cuda_has_a_rule_there():

@@ -23,7 +23,7 @@ _BACKEND_PREFIXES = ("_", "cudnn_", "miopen_", "mkldnn_")
 
 
 def install(rules: list[Rule]) -> None:
-    """Make the given rules the only policy of autocast, on the level's devices, until the level changes."""
+    """Make the given rules the policy of autocast, on the level's devices, until the level changes."""
     library = torch.library.Library("aten", "IMPL")
     run.patches.on_undo(library._destroy)
     in_force = {rule.name for rule in rules}
@@ -41,15 +41,24 @@ def install(rules: list[Rule]) -> None:
                     covered.discard(name)
                 elif not (name in native and _torch_agrees(rule)):
                     library.impl(name, _kernel(rule, op, device), key)
-            # torch's CPU and CUDA policies differ from each other and from apex's.
             for name in native - covered:
-                if not name.startswith(_BACKEND_PREFIXES):
+                if not _keeps_torchs_kernel(name, device):
                     library.impl(name, torch.library.fallthrough_kernel, key)
 
 
+def _keeps_torchs_kernel(name: str, device: str) -> bool:
+    """For an operator that no rule has a kernel for: what CUDA's autocast protects stays protected.
+
+    The CPU's autocast has a policy of its own, which is neither CUDA's nor apex's.
+    """
+    rule = RULES.get(name.partition(".")[0])
+    return name.startswith(_BACKEND_PREFIXES) or (device == "cuda" and (rule is None or rule.policy is Policy.FLOAT))
+
+
 def _torch_agrees(rule: Rule) -> bool:
-    """Where torch has a kernel for one of apex's own rules, it does the same, in C++."""
-    return not rule.added and rule.policy in (Policy.HALF, Policy.FLOAT)
+    """Where torch has a kernel for one of apex's rules, or of its own, it does the same, in C++."""
+    is_older = rule.from_autocast or not rule.added
+    return is_older and rule.policy in (Policy.HALF, Policy.FLOAT) and not rule.autocast_differs
 
 
 def _is_idle(rule: Rule, device: str) -> bool:

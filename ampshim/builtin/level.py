@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import weakref
 from typing import Any, Iterable
 
 import torch
 
 from ..core import casting, guards, registry, weight_cache
+from ..core.compat import has_gpu
 from ..core.regions import follow_level
 from ..core.state import installation, run
+from ..core.wrappers import imitate
 from ..rules import Policy, Rule
 from . import ambient, kernels, registries
 
@@ -40,6 +43,30 @@ def start(dtype: torch.dtype | None, *, everywhere: bool, on_cpu: bool) -> None:
         casting.register(owner, name, policy)
     run.epoch += 1
     follow_level()
+
+
+def follow_to_gpu(models: Iterable[torch.nn.Module]) -> None:
+    """Stop casting on the CPU once these models have left it, so that the host's arithmetic is fp32, as in apex."""
+    waiting = weakref.WeakSet(module for model in models for module in model.modules() if _is_on_cpu(module))
+    if not (run.casts_cpu and waiting and has_gpu()):
+        return
+    original = torch.nn.Module._apply
+
+    def apply(module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+        result = original(module, *args, **kwargs)
+        if waiting and module in waiting and not _is_on_cpu(module):
+            waiting.remove(module)
+            if not waiting:
+                run.casts_cpu, run.autocast = False, tuple(device for device in run.autocast if device != "cpu")
+                run.epoch += 1
+                follow_level()
+        return result
+
+    run.patches.set(torch.nn.Module, "_apply", imitate(apply, original))
+
+
+def _is_on_cpu(module: torch.nn.Module) -> bool:
+    return any(param.device.type == "cpu" for param in module.parameters(recurse=False))
 
 
 def stop() -> None:

@@ -10,8 +10,9 @@ from torch.nn import Module
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
 
-from ..core import masters, state_dicts
+from ..core import masters, rnn, state_dicts
 from ..core.compat import NARROW
+from ..core.state import installation
 
 
 def check(models: Sequence[Module], dtype: torch.dtype | None, *, allow_narrow: bool) -> None:
@@ -40,6 +41,8 @@ def _own_tensors(module: Module) -> list[tuple[str, Tensor]]:
 def cast(model: Module, dtype: torch.dtype, *, keep_batchnorm: bool) -> None:
     if dtype is torch.float32:
         restore(model)
+    elif dtype is torch.bfloat16 and installation.patches.claim("bf16 RNNs"):
+        rnn.flatten_bfloat16(installation.patches)
     if not keep_batchnorm:
         # Not `to(dtype)`, which would make complex weights real. Modules hook these methods to cast other tensors.
         method = {torch.float16: "half", torch.bfloat16: "bfloat16", torch.float64: "double"}.get(dtype, "float")

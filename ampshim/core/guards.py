@@ -59,7 +59,7 @@ def needs_guard(rule: Rule) -> bool:
     """Whether the rule has work at the current level, beyond what apex's own wrappers do."""
     if rule.policy is Policy.NATIVE:
         return False
-    return rule.strict or rule.cpu_lacks or (run.ambient and rule.added)
+    return rule.strict or rule.cpu_lacks or (run.ambient and rule.added and not rule.from_autocast)
 
 
 def _places(rule: Rule) -> Iterator[tuple[Any, str]]:

@@ -17,6 +17,7 @@ from .table import RULES
 from .wrappers import imitate, lookup, replace
 
 NAMES = [rule.name for rule in RULES.values() if rule.policy is Policy.RNN]
+_DATA: Any = Tensor.data
 
 
 def weights_index(name: str, args: Sequence[Any]) -> int:
@@ -96,6 +97,29 @@ def allow_mixed_input(patches: Patches) -> None:
         original(self, input, batch_sizes)
 
     patches.set(torch.nn.RNNBase, "check_input", imitate(check_input, original))
+
+
+def flatten_bfloat16(patches: Patches) -> None:
+    """`flatten_parameters` passes over bf16, though cuDNN runs it, and then compacts the weights on every call.
+
+    The layout depends only on an element's size, so torch is asked to lay out the same bits as fp16.
+    """
+    original = torch.nn.RNNBase.flatten_parameters
+
+    def flatten_parameters(self: Any) -> None:
+        weights = self._flat_weights
+        plain = all(type(each) in (Tensor, torch.nn.Parameter) for each in weights)
+        if not plain or is_capturing() or not all(each.is_cuda and each.dtype is torch.bfloat16 for each in weights):
+            return original(self)
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), _flat_weights=[weight.detach().view(torch.float16) for weight in weights])
+        original(twin)
+        for weight, laid_out in zip(weights, twin._flat_weights):
+            if laid_out.data_ptr() != weight.data_ptr():
+                # Not `weight.data =`, which would tell the master of a write.
+                _DATA.__set__(weight, laid_out.view(torch.bfloat16))
+
+    patches.set(torch.nn.RNNBase, "flatten_parameters", imitate(flatten_parameters, original))
 
 
 def repair_native_autocast(patches: Patches) -> None:

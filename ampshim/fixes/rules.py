@@ -49,6 +49,7 @@ def _enter(patches: Patches, modules: dict[str, Any]) -> list[Entry]:
     listed = {(entry.module, entry.name) for entry in registry.read(modules)}
     # Where apex leaves out one of its own fp32 rules, the op runs in 16 bits, and must go on doing so.
     rules = [rule for rule in RULES.values() if rule.added or rule.policy not in (Policy.FLOAT, Policy.NATIVE)]
+    rules = [rule for rule in rules if not rule.from_autocast]
     entered = [entry for rule in rules for entry in registry.entries(rule) if (entry.module, entry.name) not in listed]
     for entry in entered:
         patches.append(getattr(modules[entry.module], entry.list), entry.name)

@@ -1,6 +1,8 @@
 """Print the result dtypes of every op in torch's database at O1, on the CPU and on fake CUDA tensors, as JSON.
 
 python -m tests.programs.result_dtypes ENGINE
+
+The engine "native" is torch's own CUDA autocast.
 """
 
 import contextlib
@@ -8,6 +10,7 @@ import itertools
 import json
 import logging
 import sys
+import types
 import warnings
 
 import torch
@@ -28,8 +31,12 @@ def on_fake_gpu(call):
 def main(engine):
     warnings.simplefilter("ignore")
     logging.disable()
-    amp = engines.start(engine)
-    amp.initialize(torch.nn.Linear(1, 1).to(engines.DEVICE), opt_level="O1", verbosity=0)
+    if engine == "native":
+        torch.set_autocast_enabled("cuda", True)
+        amp = types.SimpleNamespace(disable_casts=lambda: torch.autocast("cuda", enabled=False))
+    else:
+        amp = engines.start(engine)
+        amp.initialize(torch.nn.Linear(1, 1).to(engines.DEVICE), opt_level="O1", verbosity=0)
     found = {}
     for op in usable_ops(amp):
         with amp.disable_casts():

@@ -80,6 +80,7 @@ def initialize(
     level.stop()
     _prepare(model_list, optimizer_list, options, cast_model_outputs)
     level.start(dtype, everywhere=options.patch_torch_functions, on_cpu=any(d.type == "cpu" for d in devices))
+    level.follow_to_gpu(model_list)
     _amp_state.opt_properties, _amp_state.loss_scalers = options, scalers
     _amp_state.min_loss_scale, _amp_state.max_loss_scale = min_loss_scale, max_loss_scale
     _amp_state.handle = AmpHandle(options.loss_scale) if run.ambient else NoOpHandle()
