@@ -18,11 +18,12 @@ from .core.regions import follow_level
 from .core.state import installation, run
 from .detection import Apex, Kind, find_apex
 from .diagnose.advice import DIAGNOSTICS
+from .fixes.extensions import EXTENSIONS
 from .fixes.imports import import_apex
 from .report import APPLIED, NOT_NEEDED, SKIPPED, Status
 from .settings import Settings
 
-ALL_FIXES = (*fixes.FIXES, *SHARED, supply.MODULES, DIAGNOSTICS)
+ALL_FIXES = (*fixes.FIXES, *SHARED, supply.MODULES, EXTENSIONS, DIAGNOSTICS)
 _NEEDS_NEWER = f"The built-in engine needs torch 2.3 or later, and this is torch {torch.__version__}."
 
 
@@ -44,7 +45,7 @@ def start(settings: Settings) -> Status:
     # The built-in engine has apex's repairs by construction, apart from the added rules.
     own: dict[str | None, tuple[Fix, ...]] = {
         "apex": ALL_FIXES,
-        "builtin": (*SHARED, supply.MODULES, DIAGNOSTICS),
+        "builtin": (*SHARED, supply.MODULES, EXTENSIONS, DIAGNOSTICS),
         None: (NATIVE_RNN,),
     }
     states = {}

@@ -1,13 +1,25 @@
 import pytest
 
-from .support.kit import builtin_only, needs_torch
+from .support import trees
+from .support.kit import builtin_only, needs_cuda, needs_torch
 from .support.process import run
 
 pytestmark = needs_torch(2, 3)
 
 
+@pytest.mark.gpu_check
 def test_two_ranks_agree_and_rank_0_alone_prints(available, tmp_path):
-    result = run("-m", "tests.programs.two_ranks", available, tmp_path)
+    check(run("-m", "tests.programs.two_ranks", available, tmp_path))
+
+
+@needs_cuda
+@pytest.mark.parametrize("tree", ["25.04", "22.03"])
+def test_the_builtin_engine_works_with_the_ddp_of_a_compiled_apex(tree, tmp_path):
+    trees.require(tree)
+    check(run("-m", "tests.programs.two_ranks", "builtin", tmp_path, tree, path=[trees.EXTENSIONS]))
+
+
+def check(result):
     # Two skips, for each of two wrappers and two levels.
     assert result.stdout.count("Gradient overflow") == 8 and result.stdout.count("Selected optimization level") == 4
     assert result.stderr.count("skipped steps are normal") == 1

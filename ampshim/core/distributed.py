@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import weakref
 from typing import Any, Callable, Sequence
 
@@ -42,6 +43,21 @@ def watch_ddp(patches: Patches) -> None:
     patches.wrap(ddp, "__init__", construct)
     # Newer torch has a method for the start of forward, which torch.compile does not trace.
     patches.wrap(ddp, "_pre_forward" if hasattr(ddp, "_pre_forward") else "forward", forward)
+    # Real apex has a class of its own, which either engine may meet. The supplied one is a subclass of torch's.
+    apex_ddp: Any = getattr(sys.modules.get("apex.parallel.distributed"), "DistributedDataParallel", ddp)
+    if not issubclass(apex_ddp, ddp):
+        patches.wrap(apex_ddp, "__init__", construct)
+        for name, syncing in (("enable_allreduce", True), ("disable_allreduce", False)):
+            if hasattr(apex_ddp, name):
+                patches.wrap(apex_ddp, name, _noting(syncing))
+
+
+def _noting(syncing: bool) -> Callable[..., None]:
+    def switch(call: Callable[..., None], wrapper: Any, args: Any, kwargs: Any) -> None:
+        call(*args, **kwargs)
+        set_syncing(wrapper, syncing)
+
+    return switch
 
 
 def _broadcast_masters(wrapper: Any) -> None:
@@ -53,8 +69,9 @@ def _broadcast_masters(wrapper: Any) -> None:
     found = [masters.find(param) for name, param in wrapper.module.named_parameters() if name not in ignored]
     exact = [master for master in found if master is not None and master.exact]
     masters.catch_up([master for master in found if master is not None])
+    group: Any = getattr(wrapper, "process_group", torch.distributed.group.WORLD)
     for master in exact:
         value = master.value.detach()
         sent = value.contiguous()
-        wrapper.process_group.broadcast(sent, 0).wait()
+        group.broadcast(sent, 0).wait()
         value.copy_(sent)

@@ -6,7 +6,7 @@ from typing import Any, Callable, Iterator
 
 from torch import Tensor
 
-from ..core import arguments, distributed
+from ..core import arguments
 from ..core import optimizers as attaching
 from ..core.scaling import scale_with, scaled_backward
 from ..patching import Patches
@@ -32,10 +32,6 @@ def apply(patches: Patches) -> None:
     patches.replace_generator(handle.scale_loss, scale_loss)
     patches.wrap(handle.AmpHandle, "scale_loss", _old_scale_loss)
     patches.wrap(amp("frontend"), "_initialize", _initialize)
-    ddp = getattr(amp("_initialize"), "apex_DDP", None)
-    for name, syncing in (("enable_allreduce", True), ("disable_allreduce", False)):
-        if hasattr(ddp, name):
-            patches.wrap(ddp, name, _noting(syncing))
 
 
 def _initialize(call: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
@@ -58,11 +54,3 @@ def _old_scale_loss(call: Callable[..., Any], handle: Any, args: Any, kwargs: An
     if handle._default_scaler is None:
         raise RuntimeError("After handle.wrap_optimizer(), use the scale_loss of the optimizer that it returned.")
     return scale_with(handle._default_scaler, 0, given["loss"], given["optimizer"])
-
-
-def _noting(syncing: bool) -> Callable[..., None]:
-    def switch(call: Callable[..., None], wrapper: Any, args: Any, kwargs: Any) -> None:
-        call(*args, **kwargs)
-        distributed.set_syncing(wrapper, syncing)
-
-    return switch

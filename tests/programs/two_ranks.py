@@ -1,10 +1,13 @@
-"""Checks on two gloo ranks, which mp.spawn starts after a plain install().
+"""Checks on two gloo ranks, which mp.spawn starts after a plain install(). Both ranks use the tests' device.
 
-python -m tests.programs.two_ranks ENGINE FOLDER
+python -m tests.programs.two_ranks ENGINE FOLDER [TREE]
+
+With a TREE, the built-in engine has that real apex beside it.
 """
 
 import contextlib
 import copy
+import functools
 import itertools
 import os
 import sys
@@ -14,12 +17,14 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+import ampshim
+from ampshim.builtin import parallel as supplied
 from tests.support import engines
 from tests.support.kit import back, close, scale, sgd
 
 
 def batch(index):
-    return torch.randn(4, 4, generator=torch.Generator().manual_seed(index))
+    return torch.randn(4, 4, generator=torch.Generator("cpu").manual_seed(index), device="cpu").to(engines.DEVICE)
 
 
 def same_on_all_ranks(tensor):
@@ -39,6 +44,18 @@ def prepare(amp, wrapper, level, net=None, **options):
     return wrapper(net), optimizer
 
 
+@contextlib.contextmanager
+def no_sync(model):
+    """In apex's own way, where the wrapper has it."""
+    if hasattr(model, "disable_allreduce") and not isinstance(model, supplied.DistributedDataParallel):
+        model.disable_allreduce()
+        yield
+        model.enable_allreduce()
+    else:
+        with model.no_sync():
+            yield
+
+
 def one_process(amp, optimizer, batches):
     """fp32's gradient of the mean loss over the batches, at the masters' values."""
     twin = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 2))
@@ -53,7 +70,7 @@ def gradients_are_those_of_the_joined_batch(amp, wrapper, level):
         optimizer.zero_grad()
         want = one_process(amp, optimizer, [batch(10 * step + index) for index in range(6)])
         for micro in range(3):
-            with model.no_sync() if unsynced and micro < 2 else contextlib.nullcontext():
+            with no_sync(model) if unsynced and micro < 2 else contextlib.nullcontext():
                 back(amp, model(batch(10 * step + 2 * micro + dist.get_rank())).float().pow(2).mean() / 3, optimizer)
         assert close(flat(param.grad for param in amp.master_params(optimizer)), want, 2e-3)
         optimizer.step()
@@ -66,7 +83,7 @@ def an_overflow_on_one_rank_skips_all(amp, wrapper, level):
         optimizer.zero_grad()
         before = flat(amp.master_params(optimizer))
         for micro in range(2):
-            with model.no_sync() if micro == 0 else contextlib.nullcontext():
+            with no_sync(model) if micro == 0 else contextlib.nullcontext():
                 factor = 1e9 if (micro, dist.get_rank()) == (bad_micro, 1) else 1
                 back(amp, model(batch(micro)).float().mean() * factor, optimizer)
         optimizer.step()
@@ -103,8 +120,7 @@ class Irregular(nn.Module):
 
 
 def apexs_ddp_takes_what_torchs_does_not(amp):
-    from apex.parallel import DistributedDataParallel
-
+    DistributedDataParallel = supplied.DistributedDataParallel
     for net, options in itertools.product(
         (Irregular, lambda: nn.Linear(4, 4)), ({}, {"gradient_predivide_factor": 2.0})
     ):
@@ -127,8 +143,7 @@ def apexs_ddp_takes_what_torchs_does_not(amp):
 
 
 def sync_batch_norm_sees_the_joined_batch(amp):
-    from apex import parallel
-
+    parallel = supplied
     amp.initialize([], opt_level="O0", verbosity=0)
     whole = nn.Sequential(nn.BatchNorm1d(4, momentum=None))
     nn.init.constant_(whole[0].weight, 2.0)
@@ -142,23 +157,67 @@ def sync_batch_norm_sees_the_joined_batch(amp):
     assert dist.get_world_size(parallel.create_syncbn_process_group(1)) == 1
 
 
-def rank_main(rank, engine, folder):
-    if engine == "apex":
-        engines.offer_apex()
+def sync_batch_norm_counts_and_normalizes_in_fp32(amp):
+    """Each rank has more elements than fp16 can count."""
+    torch.manual_seed(0)
+    data = (torch.randn(2, 2, 70_000) + torch.tensor([0.0, 3.0]).view(2, 1, 1)).half()
+    mine = slice(dist.get_rank(), dist.get_rank() + 1)
+    for level, tracks, affine, in_fp32 in itertools.product(("O1", "O2", "O3"), *[(True, False)] * 3):
+        amp.initialize([], opt_level="O0", verbosity=0)
+        options = {"momentum": 1.0, "affine": affine, "track_running_stats": tracks}
+        whole, wide = nn.BatchNorm1d(2, **options), data.float().requires_grad_()
+        want = whole(wide)
+        (want_grad,) = torch.autograd.grad(want.abs().sum(), wide)
+        net = nn.ModuleList([supplied.SyncBatchNorm(2, **options), nn.Linear(1, 1)])
+        part, narrow = amp.initialize(net, opt_level=level, verbosity=0)[0], data[mine].clone().requires_grad_()
+        with ampshim.fp32() if in_fp32 else contextlib.nullcontext():
+            got = part(narrow)
+        got.float().abs().sum().backward()
+        case = level, options, in_fp32
+        assert got.dtype == (torch.float if in_fp32 else torch.half), case
+        assert close(got, want[mine], 1e-4 if in_fp32 else 3e-3) and close(narrow.grad, want_grad[mine], 3e-3), case
+        assert not tracks or close(part.running_var, whole.running_var, 3e-3), case
+        assert not affine or close(part.bias.grad, want[mine].sign().sum((0, 2)), 40), case
+
+
+def bfloat16_gradients_are_reduced(amp, wrapper):
+    for options in ({}, {"delay_allreduce": True}):
+        net = nn.Sequential(nn.BatchNorm1d(4), nn.Linear(4, 2))
+        bfloat16 = {"cast_model_type": torch.bfloat16, "verbosity": 0}
+        model, optimizer = prepare(amp, functools.partial(wrapper, **options), "O2", net, **bfloat16)
+        for step in range(3):
+            optimizer.zero_grad()
+            back(amp, model(batch(step + dist.get_rank())).sum() * (1 + dist.get_rank()), optimizer)
+            assert close(list(amp.master_params(optimizer))[-1].grad, 6), (options, step)
+            optimizer.step()
+            assert same_on_all_ranks(flat(amp.master_params(optimizer)))
+
+
+def rank_main(rank, engine, folder, tree=None):
+    if engine == "apex" or tree:
+        engines.offer_apex(tree or engines.TREE)
     from apex import amp, parallel
 
+    engines.default_to_device()
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
     dist.init_process_group("gloo", init_method=f"file://{folder}/rendezvous", rank=rank, world_size=2)
+    # On a CUDA device, a real apex keeps its own class.
+    is_real = parallel.DistributedDataParallel is not supplied.DistributedDataParallel
+    assert is_real == (engines.DEVICE == "cuda" and bool(sys.modules["apex"].__path__))
     wrappers = (nn.parallel.DistributedDataParallel, parallel.DistributedDataParallel)
     for wrapper, level in itertools.product(wrappers, ("O1", "O2")):
         gradients_are_those_of_the_joined_batch(amp, wrapper, level)
         an_overflow_on_one_rank_skips_all(amp, wrapper, level)
         masters_agree_however_the_weights_were_shared(amp, wrapper, level)
+    bfloat16_gradients_are_reduced(amp, parallel.DistributedDataParallel)
     apexs_ddp_takes_what_torchs_does_not(amp)
     sync_batch_norm_sees_the_joined_batch(amp)
+    sync_batch_norm_counts_and_normalizes_in_fp32(amp)
     dist.destroy_process_group()
 
 
 if __name__ == "__main__":
+    for tree in sys.argv[3:]:
+        engines.offer_apex(tree)
     engines.start(sys.argv[1])
     torch.multiprocessing.spawn(rank_main, tuple(sys.argv[1:]), nprocs=2)

@@ -15,6 +15,9 @@ __all__ = ["FusedAdam"]
 class FusedAdam(base.ForeachOptimizer):
     """`max_grad_norm` or `eps_inside_sqrt` select the FusedAdam of 2019, whose arithmetic differs a little."""
 
+    # Real apex's FusedAdam, which may borrow this class's step or have been pickled, has no such attribute.
+    eps_inside_sqrt = False
+
     def __init__(
         self,
         params: Any,

@@ -7,9 +7,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.nn.modules._functions import SyncBatchNorm as _Kernels
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from ...core.compat import NARROW
+from ...core.compat import widen
+from ...core.state import Region, thread
 
 __all__ = ["SyncBatchNorm"]
 
@@ -20,6 +22,9 @@ class SyncBatchNorm(_BatchNorm):
     It is no subclass of torch's, which torch's DDP refuses on a CPU. `channel_last` means that the channels are
     the input's last dimension. `z` is added to the result, before the ReLU of `fuse_relu`.
     """
+
+    # Real apex's layer in plain Python, which may borrow this class's forward, has neither attribute.
+    channel_last = fuse_relu = False
 
     def __init__(
         self,
@@ -36,7 +41,7 @@ class SyncBatchNorm(_BatchNorm):
         self.process_group, self.channel_last, self.fuse_relu = process_group, channel_last, fuse_relu
 
     _check_input_dim: Any = nn.SyncBatchNorm._check_input_dim
-    _check_non_zero_input_channels = nn.SyncBatchNorm._check_non_zero_input_channels
+    _check_non_zero_input_channels: Any = nn.SyncBatchNorm._check_non_zero_input_channels
 
     def _specify_process_group(self, process_group: Any) -> None:
         self.process_group = process_group
@@ -46,19 +51,35 @@ class SyncBatchNorm(_BatchNorm):
 
     def forward(self, input: Tensor, z: Tensor | None = None) -> Tensor:
         batch = input.movedim(-1, 1) if self.channel_last else input
-        if not (self.training and dist.is_initialized() and dist.get_world_size(self.process_group) > 1):
-            result = super().forward(batch)
-        elif batch.device.type == "cpu":
-            result = self._normalize_across_ranks(batch)
+        if self.training and dist.is_initialized() and dist.get_world_size(self.process_group) > 1:
+            self._check_input_dim(batch)
+            self._check_non_zero_input_channels(batch)
+            batch = widen(batch) if thread.region is Region.FP32 else batch
+            result = self._with_plain_ops(batch) if batch.device.type == "cpu" else self._with_torchs_kernels(batch)
         else:
-            result = nn.SyncBatchNorm.forward(self, batch)  # type: ignore[arg-type]
+            result = super().forward(batch)
         result = result.movedim(1, -1) if self.channel_last else result
         result = result if z is None else result + z
         return result.relu() if self.fuse_relu else result
 
-    def _normalize_across_ranks(self, input: Tensor) -> Tensor:
-        self._check_input_dim(input)
-        batch = input.float() if input.dtype in NARROW else input
+    def _with_torchs_kernels(self, batch: Tensor) -> Tensor:
+        # The kernels take any batch with fp32 parameters. They count the batch's elements in the dtype of the running
+        # statistics, or of the batch if there are none, so they are always given wide ones.
+        tracks = self.track_running_stats and self.running_mean is not None
+        stored: Any = (self.running_mean, self.running_var) if tracks else batch.new_zeros(2, batch.shape[1]).unbind()
+        statistics = [widen(each) for each in stored]
+        weight, bias = (None if each is None else widen(each) for each in (self.weight, self.bias))
+        group, share = self.process_group or dist.group.WORLD, self._count_batch() if tracks else 0.0
+        result: Tensor = _Kernels.apply(
+            batch, weight, bias, *statistics, self.eps, share, group, dist.get_world_size(group)
+        )
+        for old, new in zip(stored, statistics) if tracks else ():
+            if new is not old:
+                old.copy_(new)
+        return result
+
+    def _with_plain_ops(self, input: Tensor) -> Tensor:
+        batch = widen(input)
         dims, shape = [0, *range(2, batch.dim())], [1, -1] + [1] * (batch.dim() - 2)
         count = batch.new_full((1,), batch.numel() // batch.shape[1])
         totals = _SumAcrossRanks.apply(torch.cat([batch.sum(dims), count]), self.process_group)
@@ -73,10 +94,15 @@ class SyncBatchNorm(_BatchNorm):
             result = result * self.weight.view(shape) + self.bias.view(shape)
         return result.to(input.dtype)
 
-    def _track(self, mean: Tensor, variance: Tensor) -> None:
-        assert self.num_batches_tracked is not None and self.running_mean is not None and self.running_var is not None
+    def _count_batch(self) -> float:
+        """Returns this batch's share in the running statistics."""
+        assert self.num_batches_tracked is not None
         self.num_batches_tracked.add_(1)
-        share = 1 / float(self.num_batches_tracked) if self.momentum is None else self.momentum
+        return 1 / float(self.num_batches_tracked) if self.momentum is None else self.momentum
+
+    def _track(self, mean: Tensor, variance: Tensor) -> None:
+        assert self.running_mean is not None and self.running_var is not None
+        share = self._count_batch()
         self.running_mean.lerp_(mean.to(self.running_mean.dtype), share)
         self.running_var.lerp_(variance.to(self.running_var.dtype), share)
 

@@ -1,0 +1,28 @@
+"""Real apex's norms, optimizers and parallel classes, where they cannot serve: under autocast, in fp32() or in bf16.
+
+Both engines meet them, wherever apex is installed with its compiled extensions. The classes stay apex's own, and so
+does every call that they get right.
+"""
+
+from __future__ import annotations
+
+import sys
+
+from ...core.compat import OLDEST_FOR_BUILTIN, TORCH
+from ...core.fix import Fix
+from ...patching import Patches
+from . import norms, optimizers, parallel
+
+
+def _apply(patches: Patches) -> None:
+    for part in (norms, optimizers, parallel):
+        part.apply(patches)
+
+
+EXTENSIONS = Fix(
+    "extensions",
+    "apex's compiled norms overflow or raise at O1 and in fp32(), and its optimizers and DDP fail in bf16.",
+    _apply,
+    # The supplied package has no folder to search.
+    needed=lambda: TORCH >= OLDEST_FOR_BUILTIN and bool(sys.modules["apex"].__path__),
+)
