@@ -11,8 +11,8 @@ from torch import nn
 import ampshim
 from ampshim.core.hardware import Device
 
-from .support.kit import adam, close, initialize, levels, needs_torch, ones, train
-from .support.process import run
+from .support.kit import adam, close, initialize, levels, needs_cuda, needs_torch, ones, train
+from .support.process import run, run_code
 
 pytestmark = needs_torch(2, 3)
 V100 = Device.cuda("Tesla V100", (7, 0))
@@ -62,6 +62,63 @@ def test_tf32_leaves_less_to_gain():
     assert "TF32" in str(explanation) and explanation.speedup <= 2
 
 
+@pytest.mark.parametrize("allowed", [True, False])
+@pytest.mark.parametrize("kind", ["conv", "matmul"])
+@pytest.mark.parametrize("flag", ["allow_tf32", pytest.param("fp32_precision", marks=needs_torch(2, 9))])
+def test_tf32_is_read_from_torchs_flags(kind, allowed, flag):
+    """In a process of its own: torch refuses to read the old flags once the new ones have been set."""
+    owner = "cuda.matmul" if kind == "matmul" else "cudnn" if flag == "allow_tf32" else "cudnn.conv"
+    subject = "nn.Conv1d(128, 128, 9), torch.ones(16, 128, 256)" if kind == "conv" else "*heavy()"
+    code = f"""
+        from tests.test_explain import *
+        torch.backends.{owner}.{flag} = {allowed if flag == "allow_tf32" else "tf32" if allowed else "ieee"!r}
+        explanation = ampshim.explain({subject}, device=Device.cuda("A100", (8, 0)))
+        print(explanation.speedup, explanation)
+    """
+    output = run_code(code).stdout
+    assert ("TF32" in output) == allowed == (float(output.split()[0]) <= 2), output
+
+
+# The counts are those of torch's CUDA code. `mask` and `index` are on the device, like `there`.
+SYNCS = {
+    "here.cuda()": 1,
+    "here.cuda(non_blocking=True)": 0,
+    "there.cpu()": 1,
+    "there.to('cpu', non_blocking=True)": 0,
+    "there.copy_(here)": 1,
+    "there.copy_(here, non_blocking=True)": 0,
+    "here.copy_(there)": 1,
+    "here.copy_(there, True)": 0,
+    "here[:0].cuda()": 0,
+    "there.half()": 0,
+    "there.tolist()": 1,
+    "torch.tensor([1.0], device='cuda')": 1,
+    "torch.full((1,), 1.0, device='cuda')": 0,
+    "there[[0, 1]]": 1,
+    "there[torch.tensor([0, 1])]": 1,
+    "there[index]": 0,
+    "there[mask]": 1,
+    "there[index] = 0": 1,
+    "there[mask] = 0": 0,
+    "there[mask] = there.clone()": 1,
+    "here[here > 0]": 0,
+    "here[0].item()": 0,
+}
+
+
+@needs_cuda
+@pytest.mark.gpu_check
+@pytest.mark.parametrize("statement", SYNCS)
+def test_a_blocking_copy_in_either_direction_is_a_sync(statement):
+    from ampshim.diagnose.counting import OpCounter
+
+    there = torch.ones(4, device="cuda")
+    names = {"torch": torch, "here": torch.ones(4), "there": there, "mask": there > 0, "index": there.long()}
+    with OpCounter(there.device) as counter:
+        exec(statement, names)
+    assert len(counter.syncs) == SYNCS[statement]
+
+
 def test_a_tiny_model_is_host_bound():
     explanation = ampshim.explain(nn.Sequential(*[nn.Linear(8, 8) for _ in range(20)]), torch.ones(8, 8), device=V100)
     assert not explanation.helps and kinds(explanation)[0] == "host"
@@ -70,7 +127,7 @@ def test_a_tiny_model_is_host_bound():
 def test_syncs_are_counted_and_located():
     model = nn.Linear(8, 8)
     explanation = ampshim.explain(
-        step_of(model, torch.ones(8, 8), lambda: [model.bias[0].item() for _ in range(50)]), device=V100
+        step_of(model, torch.ones(8, 8), lambda: [model.bias[0].item() for _ in range(50)]), model=model, device=V100
     )
     assert "syncs" in kinds(explanation)[:2] and "50 a step, 50 of them at test_explain.py:" in str(explanation)
 

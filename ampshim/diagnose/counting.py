@@ -15,7 +15,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from ..core.containers import tensors_in
 
 # The host needs their result, or its size, before it can go on.
-_SYNCS = frozenset("_local_scalar_dense equal is_nonzero item masked_select nonzero _unique2 unique_dim".split())
+_SYNCS = frozenset(
+    """_local_scalar_dense allclose bincount equal is_nonzero item masked_select nonzero
+    _unique2 unique_consecutive unique_dim""".split()
+)
 _PRODUCTS = frozenset("addbmm addmm addmv baddbmm bmm mm mv _addmm_activation _trilinear".split())
 _PRODUCT_WORDS = ("convolution", "_rnn", "scaled_dot_product", "_attention_")
 _LIBRARIES = (os.path.dirname(torch.__file__), os.path.dirname(__file__))
@@ -63,29 +66,32 @@ class OpCounter(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         call: Callable[..., Any] = func
         kwargs = kwargs or {}
-        if self.paused or func.is_view or func.namespace in ("profiler", "prim"):
+        if self.paused or func.namespace in ("profiler", "prim"):
             return call(*args, **kwargs)
         name = func.overloadpacket.__name__
+        if func.is_view and not _is_upload(name, args):
+            return call(*args, **kwargs)
         start = time.perf_counter()
         result = call(*args, **kwargs)
         if self.timed:
             synchronize(self.device)
         seconds = time.perf_counter() - start
         product = name in _PRODUCTS or any(word in name for word in _PRODUCT_WORDS)
-        site = self._sync_site(name, args, result)
+        site = self._caller() if self._waits(name, args, kwargs, result) else None
         self.ops.append(Op(func, seconds, product, _shapes((args, kwargs)) if product else None, site, self.label))
         return result
 
-    def _sync_site(self, name: str, args: Any, result: Any) -> str | None:
+    def _waits(self, name: str, args: Any, kwargs: dict[str, Any], result: Any) -> bool:
+        """Whether the host waits for the device in this op. On a CPU, whether it would if that were a GPU."""
         if name in ("_to_copy", "copy_"):
             source = args[name == "copy_"]
-            reads = isinstance(source, Tensor) and source.device.type != "cpu" and result.device.type == "cpu"
-        elif name == "index":
-            reads = any(index.dtype is torch.bool for index in tensors_in(args[1]))
-        else:
-            reads = name in _SYNCS and args[0].device.type == self.device.type
-        if not reads:
-            return None
+            crosses = isinstance(source, Tensor) and _on_host(source) != _on_host(result) and result.numel() > 0
+            return crosses and not (args[2] if len(args) > 2 else kwargs.get("non_blocking"))
+        if name in ("index", "index_put", "index_put_") and args[0].device.type == self.device.type:
+            return _indexing_waits(args[0], tensors_in(args[1]), args[2] if name != "index" else None)
+        return _is_upload(name, args) or (name in _SYNCS and args[0].device.type == self.device.type)
+
+    def _caller(self) -> str | None:
         frame: Any = sys._getframe(1)
         while frame.f_back is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
             # torch's optimizers keep their step counts on the host, wherever the weights are.
@@ -93,6 +99,26 @@ class OpCounter(TorchDispatchMode):
                 return None
             frame = frame.f_back
         return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+
+
+def _on_host(tensor: Tensor) -> bool:
+    return tensor.device.type == "cpu"
+
+
+def _is_upload(name: str, args: Any) -> bool:
+    """`torch.tensor(..., device=)` and a list used as an index make a blocking copy. Only this op shows of it."""
+    return name == "lift_fresh" and not _on_host(args[0]) and args[0].numel() > 0
+
+
+def _indexing_waits(tensor: Tensor, indices: list[Tensor], value: Tensor | None) -> bool:
+    """A mask's hits are counted on the host, and an index or a value that is on the host is copied over."""
+    if any(_on_host(index) != _on_host(tensor) for index in indices):
+        return True
+    has_mask = any(index.dtype in (torch.bool, torch.uint8) for index in indices)
+    if value is None or not _on_host(value) or value.numel() != 1:
+        return has_mask
+    # torch fills one mask with one number in a single kernel.
+    return len(indices) > 1 if has_mask else not _on_host(tensor)
 
 
 def _shapes(value: Any) -> Any:

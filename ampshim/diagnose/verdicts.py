@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import statistics
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -77,7 +78,9 @@ def judge(recording: Recording, hardware: Device, *, measured_on_it: bool) -> Ex
     host = max(0.0, 1 - data - busy)
 
     dtype = torch.bfloat16 if hardware.fast_fp16 is False and hardware.fast_bf16 else torch.float16
-    gain = _product_gain([op for op in heavy if op.is_product], dtype, recording, hardware, measured_on_it)
+    heavy_products = [op for op in heavy if op.is_product]
+    tf32 = hardware.tf32 and _mostly_tf32(heavy_products)
+    gain = _product_gain(heavy_products, dtype, recording, hardware, measured_on_it, tf32)
     share = _share_in_fp32(products, gain, ops)
     casts = 3 * _CAST * sum(op.is_product for op in ops) / wall
     # O2 saves O1's casts, and halves the traffic of the other ops. It is the less forgiving, so it must earn its place.
@@ -86,7 +89,7 @@ def judge(recording: Recording, hardware: Device, *, measured_on_it: bool) -> Ex
 
     misfits = shapes.misfits(recording.roots, recording.inputs)
     causes = [
-        _hardware_cause(hardware, gain, bool(products)),
+        _hardware_cause(hardware, gain, bool(products), tf32),
         _shape_cause(misfits, ops, products),
         _sync_cause(ops, host),
         data >= _NOTABLE
@@ -132,14 +135,28 @@ def _quickest(steps: list[list[Op]]) -> list[Op]:
     return [min(timings, key=lambda op: op.seconds) for timings in zip(*alike)]
 
 
+def _mostly_tf32(products: list[Op]) -> bool:
+    """Whether torch's flags let fp32 spend most of these products' time on Tensor Cores."""
+    allowed = sum(op.seconds for op in products if _allows_tf32(str(op.function)))
+    return allowed > sum(op.seconds for op in products) / 2
+
+
+def _allows_tf32(op: str) -> bool:
+    backends: Any = torch.backends
+    part = "conv" if "convolution" in op else "rnn" if "_rnn" in op else None
+    flags = backends.cudnn if part and backends.cudnn.enabled else backends.cuda.matmul
+    # From torch 2.9 on there are finer flags, and reading the old ones raises once a script has set those.
+    if not hasattr(backends, "fp32_precision"):
+        return bool(flags.allow_tf32)
+    return bool((getattr(flags, str(part)) if flags is backends.cudnn else flags).fp32_precision == "tf32")
+
+
 def _product_gain(
-    products: list[Op], dtype: torch.dtype, recording: Recording, hardware: Device, measure: bool
+    products: list[Op], dtype: torch.dtype, recording: Recording, hardware: Device, measure: bool, tf32: bool
 ) -> float:
     if hardware.is_fast(dtype) is False:
         return 1.0  # not worth measuring: a slow fp16 matmul can take minutes
     measured = replay.speedup(products, dtype, recording.device) if measure else None
-    convolves = any("convolution" in str(op.function) for op in products)
-    tf32 = hardware.tf32 and (convolves or torch.backends.cuda.matmul.allow_tf32)
     return measured or (_NOMINAL_OVER_TF32 if tf32 else _NOMINAL)
 
 
@@ -149,7 +166,7 @@ def _share_in_fp32(share: float, gain: float, ops: list[Op]) -> float:
     return share * gain / (1 - share + share * gain) if narrow and sum(narrow) > len(narrow) / 2 else share
 
 
-def _hardware_cause(hardware: Device, gain: float, has_products: bool) -> Cause | None:
+def _hardware_cause(hardware: Device, gain: float, has_products: bool, tf32: bool) -> Cause | None:
     if hardware.fast_fp16 is False and not hardware.fast_bf16:
         needed = (
             "Tensor Cores, from compute capability 7.0" if hardware.kind == "cuda" else "AVX-512 BF16 or FP16, or AMX"
@@ -161,7 +178,7 @@ def _hardware_cause(hardware: Device, gain: float, has_products: bool) -> Cause 
         )
     if hardware.fast_fp16 is False:
         return Cause("hardware", 0.0, f"{hardware.name} is slow in fp16, and fast in bf16: install(dtype='bfloat16').")
-    if hardware.tf32 and has_products and gain < _NOMINAL:
+    if tf32 and has_products and gain < _NOMINAL:
         return Cause("hardware", 0.0, "fp32 already uses Tensor Cores here, as TF32, which leaves less to gain.")
     return None
 
