@@ -51,6 +51,8 @@ def _target_rows(run: dict[str, Any]) -> list[list[str]]:
 def heading(run: dict[str, Any]) -> str:
     device, versions = run["device"], run["versions"]
     kind = "GPU" if device["kind"] == "cuda" else "CPU"
+    if device["name"].startswith("Simulated"):  # the tests' device, whose kernels are the CPU's
+        kind = "Meaningless"
     return f"{kind} figures: {device['name']}, torch {versions['torch']}, Python {versions['python']}, {run['date']}"
 
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import concurrent.futures
 import multiprocessing
+import os
 import statistics
 from dataclasses import dataclass
 from typing import Any, Callable
@@ -78,9 +80,17 @@ def measure(jobs: list[tuple[str, Arm]], plan: Plan, advance: Callable[[float], 
     try:
         for workload, arm in jobs:
             processes.append(_Process(arm, workload, plan))
-            processes[-1].result["losses"] = processes[-1].ask("warm_up")
-            _check_losses(processes[-1], fp32.setdefault(workload, processes[-1]))
-            advance(0.3 / len(jobs))
+        # Most of a worker's start goes on setting CUDA up, which they can all do at once.
+        with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
+            try:
+                for process, losses in zip(processes, pool.map(lambda each: each.ask("warm_up"), processes)):
+                    process.result["losses"] = losses
+                    _check_losses(process, fp32.setdefault(process.workload, process))
+                    advance(0.3 / len(jobs))
+            except BaseException:
+                for process in processes:  # or the pool would wait for their answers
+                    process.process.kill()
+                raise
         steps = [max(1, round(plan.round_seconds / (each.ask("time_steps", 2) or 1))) for each in processes]
         for index in range(plan.rounds):
             # One arm runs at a time. Turning the order round evens out drift in the machine's speed.
