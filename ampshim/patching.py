@@ -2,15 +2,25 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 import sys
 from collections.abc import MutableMapping
-from types import ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any, Callable, Hashable
 
 import wrapt
 import wrapt.importer
 
 _MISSING: Any = object()
+
+
+def _forward(*args: Any, ampshim_body: Callable[..., Any], **kwargs: Any) -> Any:
+    return ampshim_body(*args, **kwargs)
+
+
+def _set_body(function: Any, code: CodeType, keyword_defaults: dict[str, Any] | None) -> None:
+    function.__code__, function.__kwdefaults__ = code, keyword_defaults
 
 
 class Patches:
@@ -67,6 +77,14 @@ class Patches:
         cell = next(cell for cell in manager.__closure__ if cell.cell_contents is manager.__wrapped__)
         cell.cell_contents = generator
         self.on_undo(lambda: setattr(cell, "cell_contents", manager.__wrapped__))
+
+    def wrap_body(self, function: Any, wrapper: Callable[..., Any]) -> None:
+        """Make a function with no closure call `wrapper(original, *args, **kwargs)`, for all who hold it already."""
+        original = FunctionType(function.__code__, function.__globals__, function.__name__, function.__defaults__)
+        original.__kwdefaults__ = function.__kwdefaults__
+        self.set(function, "__signature__", inspect.signature(function))
+        self.on_undo(lambda: _set_body(function, original.__code__, original.__kwdefaults__))
+        _set_body(function, _forward.__code__, {"ampshim_body": functools.partial(wrapper, original)})
 
     def append(self, items: list[Any], item: Any, *, first: bool = False) -> None:
         items.insert(0 if first else len(items), item)

@@ -147,6 +147,27 @@ def test_a_model_moved_after_initialize_leaves_the_host_uncast(amp):
     assert amp._amp_state.handle.is_active()
 
 
+@needs_cuda
+@builtin_only
+@pytest.mark.parametrize("region", ["disable_casts", "fp32"])
+def test_a_model_moved_inside_a_region_leaves_the_host_uncast(amp, region):
+    net, _ = initialize(amp, "O1", nn.Linear(4, 4).cpu())
+    with ampshim.fp32() if region == "fp32" else amp.disable_casts():
+        net.cuda()
+    assert net(ones()).dtype == torch.half and (ones().cpu() @ ones().cpu().T).dtype == torch.float
+
+
+@needs_cuda
+@builtin_only
+def test_a_bf16_rnn_trains_after_it_was_flattened_in_inference_mode(install):
+    amp = start(install, "bfloat16")
+    layer, optimizer = initialize(amp, "O2", nn.GRU(4, 4))
+    with torch.inference_mode():
+        layer.flatten_parameters()
+    back(amp, layer(ones())[0].sum(), optimizer)
+    assert layout(layer)[0] == 1 and all(master.grad.any() for master in amp.master_params(optimizer))
+
+
 def layout(layer):
     weights = layer._flat_weights
     return len({each.untyped_storage().data_ptr() for each in weights}), [each.storage_offset() for each in weights]

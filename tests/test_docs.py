@@ -56,6 +56,14 @@ def test_the_fixes_page_lists_every_fix():
     assert listed == [fix.name for fix in ALL_FIXES]
 
 
+def test_the_support_page_lists_every_test_that_needs_a_real_gpu():
+    source = "".join(path.read_text() for path in sorted((ROOT / "tests").glob("test_*.py")))
+    marked = [
+        (name, reason) for reason, name in re.findall(r'^@needs_gpu\("(.*)"\)\n(?:@.*\n)*def (\w+)', source, re.M)
+    ]
+    assert marked and marked == re.findall(r"^\| `(test_\w+)` \| (.*) \|", (ROOT / "docs/support.md").read_text(), re.M)
+
+
 @builtin_only
 def test_the_names_page_is_true(amp):
     import pkgutil

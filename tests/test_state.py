@@ -91,6 +91,16 @@ def test_the_last_initialize_decides_and_old_models_are_freed(amp):
     assert [ref() is None for ref in weights] == [True, True, True, False]
 
 
+@pytest.mark.parametrize(("first", "second"), [("O1", "O0"), ("O0", "O1"), ("O1", "O1")])
+def test_initialize_may_come_inside_a_region(amp, first, second):
+    initialize(amp, first)
+    with amp.disable_casts():
+        initialize(amp, second)
+    assert product_dtype() == (torch.half if second == "O1" else torch.float)
+    initialize(amp, "O0")
+    assert product_dtype() == torch.float
+
+
 @levels("O1", "O2")
 def test_initialize_may_come_between_forward_and_backward(amp, level):
     net = nn.Linear(4, 4)

@@ -56,15 +56,20 @@ class inside:
     def __enter__(self) -> None:
         self.before, self.epoch = thread.region, run.epoch
         self.settings = [(device, autocast_enabled(device)) for device in (*run.autocast, *self.also_autocast)]
+        self.before_level = thread.autocast_before
         switch(self.region)
         for device in self.also_autocast:
             set_autocast_enabled(device, False)
 
     def __exit__(self, *exception: object) -> None:
-        thread.region = self.before
+        thread.region, changed = self.before, run.epoch != self.epoch
+        # If amp.initialize ran inside, the thread goes back to the earlier level's settings, and follows from there.
+        if changed and thread.autocast_before is not None:
+            restore_autocast(thread.autocast_before)
         for device, enabled in self.settings:
             set_autocast_enabled(device, enabled)
-        if run.epoch != self.epoch:  # amp.initialize ran inside
+        if changed:
+            thread.autocast_before = self.before_level
             follow_level()
 
 

@@ -112,12 +112,14 @@ def flatten_bfloat16(patches: Patches) -> None:
         if not plain or is_capturing() or not all(each.is_cuda and each.dtype is torch.bfloat16 for each in weights):
             return original(self)
         twin = object.__new__(type(self))
-        vars(twin).update(vars(self), _flat_weights=[weight.detach().view(torch.float16) for weight in weights])
-        original(twin)
-        for weight, laid_out in zip(weights, twin._flat_weights):
-            if laid_out.data_ptr() != weight.data_ptr():
-                # Not `weight.data =`, which would tell the master of a write.
-                _DATA.__set__(weight, laid_out.view(torch.bfloat16))
+        # A buffer made in inference mode would turn the weights into tensors that cannot be trained.
+        with torch.inference_mode(weights[0].is_inference()), torch.no_grad():
+            vars(twin).update(vars(self), _flat_weights=[weight.detach().view(torch.float16) for weight in weights])
+            original(twin)
+            for weight, laid_out in zip(weights, twin._flat_weights):
+                if laid_out.data_ptr() != weight.data_ptr():
+                    # Not `weight.data =`, which would tell the master of a write.
+                    _DATA.__set__(weight, laid_out.view(torch.bfloat16))
 
     patches.set(torch.nn.RNNBase, "flatten_parameters", imitate(flatten_parameters, original))
 

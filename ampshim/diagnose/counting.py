@@ -19,6 +19,8 @@ _SYNCS = frozenset(
     """_local_scalar_dense allclose bincount equal is_nonzero item masked_select nonzero
     _unique2 unique_consecutive unique_dim""".split()
 )
+# In inference mode, `to` and `type_as` arrive whole.
+_COPIES = frozenset("_foreach_copy_ _to_copy copy_ to type_as".split())
 _PRODUCTS = frozenset("addbmm addmm addmv baddbmm bmm mm mv _addmm_activation _trilinear".split())
 _PRODUCT_WORDS = ("convolution", "_rnn", "scaled_dot_product", "_attention_")
 _LIBRARIES = (os.path.dirname(torch.__file__), os.path.dirname(__file__))
@@ -69,24 +71,31 @@ class OpCounter(TorchDispatchMode):
         if self.paused or func.namespace in ("profiler", "prim"):
             return call(*args, **kwargs)
         name = func.overloadpacket.__name__
-        if func.is_view and not _is_upload(name, args):
+        if func.is_view and name not in _COPIES and not _is_upload(name, args):
             return call(*args, **kwargs)
         start = time.perf_counter()
         result = call(*args, **kwargs)
+        if func.is_view and name in _COPIES and result is args[0]:
+            return result
         if self.timed:
             synchronize(self.device)
         seconds = time.perf_counter() - start
         product = name in _PRODUCTS or any(word in name for word in _PRODUCT_WORDS)
-        site = self._caller() if self._waits(name, args, kwargs, result) else None
+        site = self._caller() if self._waits(func, args, kwargs, result) else None
         self.ops.append(Op(func, seconds, product, _shapes((args, kwargs)) if product else None, site, self.label))
         return result
 
-    def _waits(self, name: str, args: Any, kwargs: dict[str, Any], result: Any) -> bool:
+    def _waits(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> bool:
         """Whether the host waits for the device in this op. On a CPU, whether it would if that were a GPU."""
-        if name in ("_to_copy", "copy_"):
-            source = args[name == "copy_"]
-            crosses = isinstance(source, Tensor) and _on_host(source) != _on_host(result) and result.numel() > 0
-            return crosses and not (args[2] if len(args) > 2 else kwargs.get("non_blocking"))
+        name = func.overloadpacket.__name__
+        if name in _COPIES:
+            targets, sources = (args[0], args[1]) if name.endswith("_") else (result, args[0])
+            pairs = zip(tensors_in(targets), tensors_in(sources))
+            crosses = any(_on_host(target) != _on_host(source) and target.numel() for target, source in pairs)
+            given = {**{each.name: arg for each, arg in zip(func._schema.arguments, args)}, **kwargs}
+            return crosses and not given.get("non_blocking")
+        if func is torch.ops.aten.repeat_interleave.Tensor:
+            return args[0].device.type == self.device.type and kwargs.get("output_size") is None
         if name in ("index", "index_put", "index_put_") and args[0].device.type == self.device.type:
             return _indexing_waits(args[0], tensors_in(args[1]), args[2] if name != "index" else None)
         return _is_upload(name, args) or (name in _SYNCS and args[0].device.type == self.device.type)

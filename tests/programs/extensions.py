@@ -16,7 +16,7 @@ import ampshim
 from ampshim.builtin import normalization as supplied_norms
 from ampshim.builtin import optimizers as supplied_optimizers
 from tests.support import engines
-from tests.support.kit import close, initialize, ones, train
+from tests.support.kit import back, close, initialize, ones, train
 
 
 def norms(engine):
@@ -47,13 +47,28 @@ def _state(optimizer):
 
 
 def optimizers_in_bfloat16(engine):
-    from apex.optimizers import FusedSGD
+    from apex.optimizers import FusedNovoGrad, FusedSGD
 
-    # One from before install has torch's step hooks on its class already.
-    FusedSGD([ones().requires_grad_()], lr=1)
+    class Subclass(FusedSGD):
+        pass
+
+    # A scheduler and a subclass each take the step function that they find.
+    nets = [nn.Linear(4, 4), nn.Linear(4, 4)]
+    early = [kind(net.parameters(), lr=0.1) for kind, net in zip((FusedSGD, Subclass), nets)]
+    torch.optim.lr_scheduler.StepLR(early[0], 10)
+    # Another library may have replaced a step.
+    stock_step = FusedNovoGrad.step
+    FusedNovoGrad.step = lambda optimizer: stock_step(optimizer)
     ampshim.install(engine)
     import amp_C
     from apex import amp, optimizers
+
+    for net, optimizer in zip(nets, early):
+        nn.init.zeros_(net.bias)
+        amp.initialize(net, optimizer, opt_level="O3", cast_model_type=torch.bfloat16, verbosity=0)
+        back(amp, net(ones()).sum(), optimizer)
+        optimizer.step()
+        assert close(net.bias, -0.2, 2e-3) and "closure" in inspect.signature(type(optimizer).step).parameters
 
     names = ["FusedSGD", "FusedLAMB", "FusedNovoGrad"]
     names += [] if "bfloat16" in inspect.getsource(optimizers.FusedAdam) else ["FusedAdam"]
@@ -84,6 +99,8 @@ def optimizers_in_bfloat16(engine):
         amp_C.calls.clear()
         train(amp, *initialize(amp, "O2", make=lambda params, kind=kind: kind(params, 0.1), cast_model_type=dtype), [0])
         assert amp_C.calls
+    ampshim.uninstall()
+    assert inspect.unwrap(FusedSGD.step).__code__.co_filename == inspect.getfile(FusedSGD)
 
 
 def sync_batch_norm(engine):

@@ -10,6 +10,7 @@ import torch
 from ...builtin import optimizers as supplied
 from ...builtin.optimizers.base import ForeachOptimizer
 from ...core.optimizers import stash_of
+from ...core.wrappers import imitate
 from ...detection import find_apex
 from ...patching import Patches
 from .borrowing import real, twin
@@ -29,23 +30,17 @@ def _names_bfloat16(step: Callable[..., Any]) -> bool:
     return "bfloat16" in inspect.unwrap(step).__code__.co_names
 
 
-def _lend(patches: Patches, theirs: type, ours: type[ForeachOptimizer], writes_model: bool) -> None:
+def _lend(patches: Patches, theirs: Any, ours: type[ForeachOptimizer], writes_model: bool) -> None:
     def meets_bfloat16(optimizer: Any) -> bool:
         weights = [param for group in optimizer.param_groups for param in group["params"]]
         stash = stash_of(optimizer) if writes_model else None
         weights += [] if stash is None else stash.weights()
         return any(weight.dtype is torch.bfloat16 for weight in weights)
 
-    def supplied_step(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-        return ForeachOptimizer.step(twin(optimizer, ours), *args, **kwargs)
-
-    def step(call: Callable[..., Any], optimizer: Any, args: Any, kwargs: Any) -> Any:
-        if not meets_bfloat16(optimizer):
-            return call(*args, **kwargs)
-        # torch puts its step hooks around a class's step at the first instance, which may have come before this.
-        hooked = getattr(call, "hooked", False)
-        run: Any = torch.optim.Optimizer.profile_hook_step(supplied_step) if hooked else supplied_step
-        return run(optimizer, *args, **kwargs)
+    def step(call: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        if meets_bfloat16(optimizer):
+            return ForeachOptimizer.step(twin(optimizer, ours), *args, **kwargs)
+        return call(optimizer, *args, **kwargs)
 
     def load_state_dict(call: Callable[..., None], optimizer: Any, args: Any, kwargs: Any) -> None:
         # The supplied state is fp32, and torch's own load would round it to the weights' dtype.
@@ -53,5 +48,11 @@ def _lend(patches: Patches, theirs: type, ours: type[ForeachOptimizer], writes_m
             return ours.load_state_dict(twin(optimizer, ours), *args, **kwargs)
         return call(*args, **kwargs)
 
-    patches.wrap(theirs, "step", step)
+    # Schedulers, subclasses and torch's step hooks each keep the function itself, perhaps from before install.
+    function = inspect.unwrap(theirs.step)
+    if function.__closure__ is None:
+        patches.wrap_body(function, step)
+    else:  # another library has put its own in apex's place
+        outer = theirs.step
+        patches.set(theirs, "step", imitate(lambda *args, **kwargs: step(outer, *args, **kwargs), outer))
     patches.wrap(theirs, "load_state_dict", load_state_dict)
