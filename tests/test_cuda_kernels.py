@@ -211,8 +211,9 @@ def test_attention_takes_a_mask_of_any_dtype(install, level, dtype, mask_dtype):
 
 @needs_cuda
 @SETTINGS
-@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("memory_format", ["contiguous_format", "channels_last"])
 def test_batch_norm_trains_and_keeps_its_statistics(install, level, dtype, memory_format):
+    memory_format = getattr(torch, memory_format)
     amp, data = start(install, dtype), torch.randn(8, 8, 4, 4).contiguous(memory_format=memory_format)
     net = nn.Sequential(nn.Conv2d(8, 8, 1), nn.BatchNorm2d(8, momentum=1.0)).to(memory_format=memory_format)
     reference = copy.deepcopy(net)

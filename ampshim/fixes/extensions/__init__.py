@@ -11,10 +11,12 @@ import sys
 from ...core.compat import OLDEST_FOR_BUILTIN, TORCH
 from ...core.fix import Fix
 from ...patching import Patches
-from . import norms, optimizers, parallel
 
 
 def _apply(patches: Patches) -> None:
+    # These import the supplied classes, which older torch cannot.
+    from . import norms, optimizers, parallel
+
     for part in (norms, optimizers, parallel):
         part.apply(patches)
 
