@@ -153,7 +153,8 @@ def _allocate(masters: list[Master]) -> tuple[list[Tensor], list[Tensor]]:
     # The overflow check reads the padding too, which nothing else writes.
     like = masters[0].value
     buffers = [like.new_zeros(size) if index in padded else like.new_empty(size) for index, size in enumerate(sizes)]
-    return buffers, [buffers[index].as_strided(shape, strides, offset) for index, shape, strides, offset in places]
+    views = [buffers[index].as_strided(shape, strides, offset) for index, shape, strides, offset in places]
+    return [buffer for buffer, size in zip(buffers, sizes) if size], views
 
 
 def drop_discarded(masters: Sequence[Master]) -> None:

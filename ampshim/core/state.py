@@ -9,6 +9,7 @@ from typing import Any, Callable
 import torch
 
 from ..patching import Patches
+from .compat import TORCH
 
 
 class Region(enum.Enum):
@@ -57,7 +58,7 @@ class Installation:
 
 
 class AutogradThreads:
-    """The threads that Python did not start. On a GPU, they run the backward passes."""
+    """The threads that Python did not start. On a GPU, they run the backward passes. Used before torch 2.3."""
 
     def __init__(self) -> None:
         self.region = Region.NORMAL
@@ -78,7 +79,7 @@ class AutogradThreads:
 class Thread(threading.local):
     def __init__(self) -> None:
         self.region = Region.NORMAL
-        if isinstance(threading.current_thread(), threading._DummyThread):
+        if TORCH < (2, 3) and isinstance(threading.current_thread(), threading._DummyThread):
             autograd_threads.admit(vars(self))
         self.epoch = -1
         # The autocast settings that this thread had before the built-in engine changed them.
