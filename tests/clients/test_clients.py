@@ -1,3 +1,4 @@
+import concurrent.futures
 import importlib.util
 import json
 
@@ -42,7 +43,8 @@ def test_a_pretrained_t5_gives_the_same_output_with_apexs_norms():
 
 @pytest.mark.slow
 def test_fine_tuning_reaches_fp32s_loss():
-    start, want = launch("fine_tune")
-    reached = {level: launch("fine_tune", level)[1] for level in ("O1", "O2")}
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        (start, want), *others = pool.map(lambda level: launch("fine_tune", *level), [(), ("O1",), ("O2",)])
+    reached = {level: losses[1] for level, losses in zip(("O1", "O2"), others)}
     print(f"from {start:.4f}: fp32 {want:.4f}, {reached}")
     assert want < 0.9 * start and all(abs(loss / want - 1) < 0.02 for loss in reached.values())
