@@ -124,16 +124,6 @@ def test_a_blocking_copy_in_either_direction_is_a_sync(statement):
     assert len(counter.syncs) == SYNCS[statement]
 
 
-def test_a_wait_for_a_core_is_no_part_of_an_ops_time(monkeypatch):
-    from ampshim.diagnose import counting
-
-    monkeypatch.setattr(counting, "seconds_queued", iter([0.0, 1000.0]).__next__)
-    data = ones()
-    with counting.OpCounter(data.device, timed=True) as counter:
-        data.neg()
-    assert [op.seconds for op in counter.ops] == [0]
-
-
 def test_a_tiny_model_is_host_bound():
     explanation = ampshim.explain(nn.Sequential(*[nn.Linear(8, 8) for _ in range(20)]), torch.ones(8, 8), device=V100)
     assert not explanation.helps and kinds(explanation)[0] == "host"

@@ -6,7 +6,6 @@ import os
 import sys
 import time
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Callable
 
 import torch
@@ -24,7 +23,6 @@ _SYNCS = frozenset(
 _COPIES = frozenset("_foreach_copy_ _to_copy copy_ to type_as".split())
 _PRODUCTS = frozenset("addbmm addmm addmv baddbmm bmm mm mv _addmm_activation _trilinear".split())
 _PRODUCT_WORDS = ("convolution", "_rnn", "scaled_dot_product", "_attention_")
-_SCHEDULER = Path("/proc/thread-self/schedstat")
 _LIBRARIES = (os.path.dirname(torch.__file__), os.path.dirname(__file__))
 
 
@@ -46,11 +44,6 @@ class Shape:
     size: tuple[int, ...]
     stride: tuple[int, ...]
     dtype: torch.dtype
-
-
-def seconds_queued() -> float:
-    """How long this thread has waited for a core, where the system tells."""
-    return int(_SCHEDULER.read_text().split()[1]) / 1e9 if _SCHEDULER.exists() else 0.0
 
 
 def synchronize(device: torch.device) -> None:
@@ -80,7 +73,6 @@ class OpCounter(TorchDispatchMode):
         name = func.overloadpacket.__name__
         if func.is_view and name not in _COPIES and not _is_upload(name, args):
             return call(*args, **kwargs)
-        queued = seconds_queued() if self.timed else 0.0
         start = time.perf_counter()
         result = call(*args, **kwargs)
         if func.is_view and name in _COPIES and result is args[0]:
@@ -88,8 +80,6 @@ class OpCounter(TorchDispatchMode):
         if self.timed:
             synchronize(self.device)
         seconds = time.perf_counter() - start
-        if self.timed:  # an op that lost its core for a while is no costly op
-            seconds = max(0.0, seconds - (seconds_queued() - queued))
         product = name in _PRODUCTS or any(word in name for word in _PRODUCT_WORDS)
         site = self._caller() if self._waits(func, args, kwargs, result) else None
         self.ops.append(Op(func, seconds, product, _shapes((args, kwargs)) if product else None, site, self.label))

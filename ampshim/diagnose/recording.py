@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Callable
 
 import torch
@@ -12,12 +13,15 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from ..core.containers import tensors_in
 from ..patching import Patches
-from .counting import Op, OpCounter, seconds_queued, synchronize
+from .counting import Op, OpCounter, synchronize
+
+_SCHEDULER = Path("/proc/thread-self/schedstat")
 
 
 def clock() -> float:
     """Seconds, without those in which this thread only waited for a core: a busy machine is no slow loader."""
-    return time.perf_counter() - seconds_queued()
+    queued = int(_SCHEDULER.read_text().split()[1]) / 1e9 if _SCHEDULER.exists() else 0.0
+    return time.perf_counter() - queued
 
 
 @dataclass
