@@ -217,6 +217,7 @@ def test_bad_input_gets_a_clear_error(args, message):
 def test_the_command_watches_an_unmodified_script():
     command = ("-m", "ampshim", "explain", "--steps", "2", "examples/train_audio.py", "--steps")
     output = run(*command, "100000").stdout
-    assert "Mixed precision" in output and "Host-bound" in output and "step  25" not in output
+    # Which cause leads depends on the machine: many of this model's ops take about as long as a launch.
+    assert "Mixed precision" in output and "What holds it back" in output and "step  25" not in output
     short = run(*command, "1", check=False)
     assert short.returncode == 1 and "nothing to measure" in short.stderr
