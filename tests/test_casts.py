@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import matmul as early_matmul
 from torch import nn
 
-from .support.kit import back, builtin_only, close, initialize, levels, needs_torch, ones
+from .support.kit import back, builtin_only, close, initialize, levels, needs_cuda, needs_torch, ones
 
 pytestmark = needs_torch(2, 3)
 MIXED = levels("O1", "O2", "O3")
@@ -115,6 +115,16 @@ def test_float64_is_never_narrowed(amp):
     big = torch.full((2, 2), 1000.0, dtype=torch.double)
     assert close(big @ big, 2e6) and big.exp().dtype == big.cpu().dtype == torch.double
     assert nn.GRU(2, 2).double()(big)[0].dtype == torch.double
+
+
+@needs_cuda
+def test_a_half_tensor_reaches_the_host_in_fp32_at_o1_alone(amp):
+    initialize(amp, "O1")
+    assert ones().half().cpu().dtype == torch.float and ones().long().cpu().dtype == torch.long
+    with amp.disable_casts():
+        assert ones().half().cpu().dtype == torch.half
+    initialize(amp, "O2")
+    assert ones().half().cpu().dtype == torch.half
 
 
 @builtin_only
@@ -330,6 +340,18 @@ def test_a_reused_weight_is_never_stale(amp):
             assert close(net(ones()), 4 * value)
     back(amp, net(ones()).float().sum() + net(2 * ones()).float().sum(), optimizer)
     assert close(net.weight.grad, 6)
+
+
+@pytest.mark.parametrize("layer", [nn.Linear, nn.GRUCell])
+def test_a_graph_keeps_the_weights_that_it_ran_with(amp, layer):
+    net, _ = initialize(amp, "O1", layer(4, 4))
+    data = ones().requires_grad_()
+    output = net(data).float().sum()
+    (want,) = torch.autograd.grad(output, data, retain_graph=True)
+    with torch.no_grad():
+        next(net.parameters()).add_(1)
+    net(data)
+    assert close(torch.autograd.grad(output, data)[0], want)
 
 
 def test_a_cell_in_a_loop_keeps_one_copy_of_its_weights(amp):

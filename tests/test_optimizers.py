@@ -36,6 +36,41 @@ def test_an_overflow_skips_one_step_and_halves_the_scale(amp, level, capsys):
     assert close(net.weight, before.float() - 0.02, 1e-3)
 
 
+@needs_torch(1, 6)
+@levels("O1", "O3")
+def test_an_overflow_that_nobody_zeroes_never_reaches_the_weights(amp, level):
+    net, optimizer = initialize(amp, level, loss_scale="dynamic")
+    amp._amp_state.loss_scalers[0]._loss_scale, before = 1000.0, net.weight.detach().clone()
+    for factor in (1e9, 0.1):
+        back(amp, total(net, factor), optimizer)
+        optimizer.step()
+    assert close(net.weight, before) and scale(amp) == 250
+
+
+@SCALED
+def test_the_clean_passes_after_an_overflow_do_not_lower_the_scale_again(amp, level):
+    net, optimizer = initialize(amp, level, loss_scale="dynamic")
+    before = net.weight.detach().clone()
+    for factor in (1e9, 0.1, 0.1):
+        back(amp, total(net, factor), optimizer)
+    optimizer.step()
+    assert close(net.weight, before) and scale(amp) == 2.0**15
+
+
+@needs_torch(2, 3)
+@pytest.mark.parametrize("dtype", ["bfloat16", "float64"])
+@pytest.mark.parametrize("bad", ["inf", "-inf", "nan"])
+def test_an_overflow_is_found_in_a_gradient_of_any_dtype(amp, dtype, bad):
+    initialize(amp, "O1", loss_scale="dynamic")
+    weight = nn.Parameter(torch.ones(2, dtype=getattr(torch, dtype)))
+    optimizer = sgd([weight])
+    for factor in (float(bad), 5.0):
+        optimizer.zero_grad()
+        back(amp, (weight.float() * torch.tensor([5.0, factor])).sum(), optimizer)
+        optimizer.step()
+    assert close(weight, 0.5, 1e-2) and scale(amp) == 2.0**15
+
+
 def test_the_scale_grows_up_to_its_ceiling_and_falls_to_its_floor(amp):
     net, optimizer = initialize(amp, "O1", loss_scale="dynamic", min_loss_scale=2.0**15, max_loss_scale=2.0**17)
     assert amp._amp_state.loss_scalers[0]._scale_seq_len == 2000
@@ -84,6 +119,21 @@ def test_gradients_accumulate_and_can_be_clipped_in_between(amp, level, loss_sca
     )
     back(amp, total(net), optimizer)
     assert close(bias_grad(amp, optimizer), 3, 1e-6)
+
+
+def test_half_gradients_accumulate_beyond_what_would_fit_scaled(amp):
+    net, optimizer = initialize(amp, "O3", loss_scale=2.0**14)
+    for _ in range(3):
+        back(amp, total(net), optimizer)
+    assert close(net.bias.grad, 6)
+
+
+def test_a_scale_that_is_no_power_of_two_does_not_round_earlier_gradients(amp):
+    net, optimizer = initialize(amp, "O1", loss_scale=1000.0)
+    earlier = torch.randn(4, 4)
+    net.weight.grad = earlier.clone()
+    back(amp, total(net, 0.0), optimizer)
+    assert close(net.weight.grad, earlier)
 
 
 @SCALED
@@ -153,6 +203,16 @@ def test_every_way_of_zeroing_discards_gradients(amp, level, who, to_none):
             assert close(bias_grad(amp, optimizer), 2)
     optimizer.step()
     assert close(net.bias, before)
+
+
+@SCALED
+def test_a_weight_whose_gradient_is_set_to_none_is_not_stepped(amp, level):
+    net, optimizer = initialize(amp, level)
+    weight, bias = (param.detach().float().clone() for param in net.parameters())
+    back(amp, total(net), optimizer)
+    net.weight.grad = None
+    optimizer.step()
+    assert close(net.weight, weight) and close(net.bias, bias - 0.2, 1e-3)
 
 
 @needs_torch(2, 0)
@@ -356,3 +416,49 @@ def test_a_fused_optimizer_needs_no_sync_and_skips_the_same_steps(amp, level, ki
 
     (want, want_state, _), (got, state, syncs) = run(False), run(True)
     assert close(got, want, 1e-6) and state == want_state and syncs[1:] == [1] + [0] * 10
+
+
+def fused_adam(params):
+    return torch.optim.Adam(params, lr=1e-3, fused=True)
+
+
+def take_steps(amp, net, optimizer, factors):
+    for factor in factors:
+        optimizer.zero_grad()
+        back(amp, total(net, factor), optimizer)
+        optimizer.step()
+
+
+@needs_torch(2, 5)
+@SCALED
+@pytest.mark.parametrize(("factor", "limit"), [(1e-4, 2.0**17), (1e9, 2.0**15)])
+def test_a_fused_optimizers_scale_keeps_to_its_ceiling_and_floor(amp, level, factor, limit):
+    limits = {"min_loss_scale": 2.0**15, "max_loss_scale": 2.0**17}
+    net, optimizer = initialize(amp, level, make=fused_adam, loss_scale="dynamic", **limits)
+    amp._amp_state.loss_scalers[0]._scale_seq_len = 2
+    take_steps(amp, net, optimizer, [1e-4] + [factor] * 6)
+    assert scale(amp) == limit
+
+
+@needs_torch(2, 5)
+@builtin_only
+def test_a_fused_optimizers_skips_are_reported_within_a_hundred_steps(amp, capsys):
+    net, optimizer = initialize(amp, "O1", make=fused_adam, loss_scale="dynamic", verbosity=1)
+    take_steps(amp, net, optimizer, [0.01, 1e9, 1e9] + [0.01] * 98)
+    assert "overflow" not in capsys.readouterr().out
+    take_steps(amp, net, optimizer, [0.01])
+    assert "Gradient overflow.  Skipped 2 of the last 100 steps, loss scale 16384.0" in capsys.readouterr().out
+
+
+@needs_torch(2, 5)
+@SCALED
+def test_fused_sgd_starts_no_momentum_in_a_step_that_it_skips(amp, level):
+    def make(params):
+        return torch.optim.SGD([{"params": [param]} for param in params], 0.1, 0.9, dampening=0.5, fused=True)
+
+    net, optimizer = initialize(amp, level, make=make, loss_scale="dynamic")
+    before = net.bias.detach().float().clone()
+    back(amp, net.weight.float().sum() * 0.01, optimizer)  # the bias joins later
+    optimizer.step()
+    take_steps(amp, net, optimizer, [1e9, 0.25])
+    assert close(net.bias, before - 0.05, 1e-3)  # a first step is not dampened
