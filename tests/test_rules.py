@@ -1,4 +1,4 @@
-"""The table, rule by rule. Adding a rule needs no new test."""
+"""The table, rule by rule. A new rule needs its name in `FAMILIES`, unless it is fp32 at every level."""
 
 import contextlib
 
@@ -11,9 +11,45 @@ from ampshim.core.containers import tensors_in
 from ampshim.core.state import run
 from ampshim.rules import RULES, Policy
 
-from .support.kit import builtin_only, initialize, needs_torch
+from .support.kit import builtin_only, initialize, levels, needs_torch
 
-ADDED = [rule for rule in RULES.values() if rule.added or rule.policy is Policy.RNN]
+HALF, FP32, BOTH = {torch.half}, {torch.float}, {torch.half, torch.float}
+# What must reach the kernel. It is written out, so that a wrong policy in the table cannot vouch for itself.
+# fmt: off
+REACHES = {
+    #            O1, half  O1, mixed  O2, half  O2, mixed
+    "product":   (HALF,    HALF,      HALF,     FP32),
+    "precise":   (FP32,    FP32,      HALF,     FP32),
+    "fp32 only": (FP32,    FP32,      FP32,     FP32),
+    "one dtype": (HALF,    FP32,      HALF,     FP32),
+    "cpu lacks": (HALF,    FP32,      HALF,     FP32),
+    "write":     (HALF,    HALF,      HALF,     HALF),
+    "constant":  (HALF,    BOTH,      HALF,     BOTH),
+}
+# fmt: on
+# An added op that is not named here is "fp32 only".
+FAMILIES = {
+    "product": """einsum tensordot inner chain_matmul linalg.matmul linalg.multi_dot convolution _convolution
+        scaled_dot_product_attention gru lstm rnn_relu rnn_tanh gru_cell lstm_cell rnn_relu_cell rnn_tanh_cell""",
+    "precise": """_native_multi_head_attention _transformer_encoder_layer_fwd rms_norm log1p logsumexp
+        linalg.matrix_norm linalg.norm linalg.vector_norm binary_cross_entropy linear_cross_entropy huber_loss
+        gaussian_nll_loss triplet_margin_with_distance_loss special.digamma special.entr special.erf special.erfc
+        special.erfinv special.exp2 special.expit special.expm1 special.gammaln special.i0 special.i0e special.log1p
+        special.log_softmax special.logit special.logsumexp special.multigammaln special.ndtr special.polygamma
+        special.psi special.round special.sinc special.softmax special.xlog1py special.xlogy
+        torchvision.ops.deform_conv2d torchvision.ops.ps_roi_align torchvision.ops.ps_roi_pool
+        torchvision.ops.roi_align torchvision.ops.roi_pool""",
+    "one dtype": """allclose cartesian_prod embedding_bag heaviside isclose lerp meshgrid vdot linalg.cross
+        linalg.vecdot _weight_norm affine_grid corrcoef cov""",
+    "cpu lacks": "avg_pool3d binomial _sample_dirichlet _standard_gamma rrelu",
+    "write": """index_add index_copy index_fill index_put index_reduce masked_fill masked_scatter put scatter
+        scatter_add scatter_reduce __setitem__""",
+    "constant": """clamp clamp_max clamp_min clip fill fill_diagonal full full_like hardtanh new_full pad pad_sequence
+        threshold where""",
+    "statistics": "batch_norm instance_norm",
+}
+NAMED = {name: family for family, names in FAMILIES.items() for name in names.split()}
+ADDED = [rule for rule in RULES.values() if rule.added or rule.name in NAMED]
 # Names that only older versions of torch have.
 HISTORIC = {"fft", "ifft", "irfft", "rfft"}
 
@@ -28,12 +64,16 @@ def test_every_rule_names_an_op_of_this_torch():
     assert {name for name in unknown if not name.startswith("torchvision.")} == HISTORIC
 
 
+def test_no_rule_has_left_the_table():
+    assert set(NAMED) <= set(RULES) and len(ADDED) >= 267
+
+
 class Reached(Exception):
     pass
 
 
-def arguments_for(schema, device):
-    """Arguments of the right types: the first tensor is half, and the others are fp32. Shapes do not matter."""
+def arguments_for(schema, device, others):
+    """Arguments of the right types: the first tensor is half, and the rest are `others`. Shapes do not matter."""
     dtypes = iter([torch.half])
     plain = {
         "bool": False,
@@ -50,25 +90,30 @@ def arguments_for(schema, device):
         if argument.name in ("condition", "mask", "index", "indices", "offsets", "batch_sizes"):
             tensor = torch.empty(2, 2, dtype=torch.bool, device=device)
         elif "Tensor" in kind and "Optional" not in kind:
-            tensor = torch.empty(2, 2, dtype=next(dtypes, torch.float), device=device)
+            tensor = torch.empty(2, 2, dtype=next(dtypes, others), device=device)
         else:
             return plain.get(kind)
         if not kind.startswith("List"):
             return tensor
-        return [tensor, torch.empty(2, 2, dtype=tensor.dtype if "Optional" in kind else torch.float, device=device)]
+        return [tensor, torch.empty(2, 2, dtype=tensor.dtype if "Optional" in kind else others, device=device)]
 
     return [value(each) for each in schema.arguments if not each.kwarg_only and not each.has_default_value()]
 
 
-def expected(rule, given, device):
-    """The dtypes that should reach the kernel at O1."""
-    if rule.policy in (Policy.HALF, Policy.ATTENTION, Policy.RNN, Policy.WRITE):
-        return {torch.half}
-    if rule.policy in (Policy.FLOAT, Policy.ALWAYS_FLOAT) or (rule.cpu_lacks and device == "cpu"):
-        return {torch.float}
-    if rule.policy is Policy.PROMOTE and not rule.cpu_lacks and len(given) > 1:
-        return {torch.float}
-    return given
+def family_of(rule):
+    return "window" if "window" in rule.name else NAMED.get(rule.name, "fp32 only")
+
+
+def rules_of(*families):
+    return [rule for rule in ADDED if family_of(rule) in families]
+
+
+def expected(rule, level, given):
+    return REACHES[family_of(rule)][2 * (level == "O2") + (given == BOTH)]
+
+
+def guarded(rule, function):
+    return guards._guard(rule, function, False, False, run.ambient, False)
 
 
 def is_required_keyword(argument):
@@ -105,7 +150,8 @@ def first_overload(rule):
 @needs_torch(2, 13)
 @builtin_only
 @pytest.mark.parametrize("device", ["cuda", "cpu"])
-def test_each_added_kernel_gets_the_rules_dtype_on_fake_tensors(amp, device):
+@pytest.mark.parametrize("others", [torch.float, torch.half], ids=["mixed", "half"])
+def test_each_added_kernel_gets_the_rules_dtype_on_fake_tensors(amp, device, others):
     from torch._subclasses import FakeTensorMode
 
     initialize(amp, "O1", torch.nn.Linear(4, 4, device="cpu"))
@@ -116,38 +162,49 @@ def test_each_added_kernel_gets_the_rules_dtype_on_fake_tensors(amp, device):
             op = first_overload(rule)
             if op is None:  # this torch has removed it, as 2.14 has qr
                 continue
-            args = arguments_for(op._schema, device)
+            args = arguments_for(op._schema, device, others)
             with stop_at(op) as caught:
                 op(*args, **{each.name: False for each in op._schema.arguments if is_required_keyword(each)})
             tried += 1
-            if caught.value.args[0] != expected(rule, dtypes_in(args), device):
+            want = expected(rule, "O1", dtypes_in(args))
+            if family_of(rule) == "cpu lacks":
+                want = FP32 if device == "cpu" else dtypes_in(args)
+            if caught.value.args[0] != want:
                 wrong[rule.name] = caught.value.args[0]
     assert wrong == {} and tried > 200
 
 
 @needs_torch(2, 13)
-@pytest.mark.parametrize("level", ["O1", "O2"])
-def test_each_added_guard_passes_on_the_rules_dtype_for_fake_cuda_tensors(amp, level):
+@levels("O1", "O2")
+@pytest.mark.parametrize("others", [torch.float, torch.half], ids=["mixed", "half"])
+def test_each_added_guard_passes_on_the_rules_dtype_for_fake_cuda_tensors(amp, level, others):
     from torch._subclasses import FakeTensorMode
 
     initialize(amp, level)
     wrong = {}
     with FakeTensorMode():
-        for rule in (rule for rule in ADDED if rule.policy not in (Policy.WINDOW, Policy.STATISTICS)):
+        for rule in rules_of(*REACHES):
             op = None if rule.name in HISTORIC else first_overload(rule)
-            args = arguments_for(op._schema, "cuda") if op else [torch.empty(2, device="cuda", dtype=torch.half)]
-            given = dtypes_in(args)
-            want = expected(rule, given, "cuda")
-            if rule.cpu_lacks or (
-                level == "O2" and rule.policy not in (Policy.ALWAYS_FLOAT, Policy.WRITE, Policy.FILL)
-            ):
-                want = given if len(given) == 1 else {torch.float}
-            if rule.policy is Policy.RNN and level == "O2":
-                want = {torch.float}  # that of the weights
-            guard = guards._guard(rule, lambda *args: dtypes_in(args), False, False, run.ambient, False)
-            if guard(*args) != want:
-                wrong[rule.name] = guard(*args)
+            args = arguments_for(op._schema, "cuda", others) if op else [torch.empty(2, device="cuda").half()]
+            got = guarded(rule, lambda *args: dtypes_in(args))(*args)
+            if got != expected(rule, level, dtypes_in(args)):
+                wrong[rule.name] = got
     assert wrong == {}
+
+
+@needs_torch(2, 13)
+@levels("O1", "O2")
+def test_constants_are_clamped_windows_built_in_fp32_and_statistics_kept(amp, level):
+    initialize(amp, level)
+    half, wide = torch.ones(2).half(), torch.ones(2)
+    for rule in rules_of("constant", "write"):
+        assert guarded(rule, lambda *args: args[-1])(half, 0, -1e9) == -65504, rule.name
+    for rule in rules_of("window"):
+        window = guarded(rule, lambda dtype: torch.tensor(dtype.itemsize))(dtype=torch.half)
+        assert window.dtype == torch.half and window == 4, rule.name
+    for rule in rules_of("statistics"):
+        got = guarded(rule, lambda *args: [arg.dtype for arg in args])(half, half, half, wide, wide)
+        assert got == [torch.half] + [torch.float] * 4, rule.name
 
 
 @needs_torch(2, 13)
