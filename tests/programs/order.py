@@ -15,32 +15,43 @@ import ampshim
 from ampshim.core.compat import TORCH, autocast_enabled
 from tests.support import engines
 
+# Python caches these on a module or a class, when it warns, copies or inspects.
+PYTHONS_OWN = ("__warningregistry__", "__slotnames__", "__annotations__")
+
+
+def is_imported(name, value):
+    """An import binds a module in its package, and the namespace of the module's operators in torch.ops."""
+    return (name in sys.modules and sys.modules[name] is value) or type(value).__name__ == "_OpNamespace"
+
 
 def snapshot():
     """The identity of everything in torch's and apex's modules and classes, and what else install may touch."""
     found = {}
     for name, module in list(sys.modules.items()):
         if name.partition(".")[0] in ("torch", "apex", "threading") and type(module).__name__ != "_OpNamespace":
+            found[name] = {}
             for attribute, value in list(getattr(module, "__dict__", {}).items()):
-                if callable(value) or (isinstance(value, list) and name.startswith("apex")):
-                    found[name, attribute] = list(value) if isinstance(value, list) else id(value)
-                if isinstance(value, type):
-                    found[name, attribute, "class"] = {
-                        key: id(item)
-                        for key, item in vars(value).items()
-                        if callable(item) or hasattr(type(item), "__get__")
-                    }
-    found["meta_path"], found["environ"] = list(sys.meta_path), dict(os.environ)
-    found["rnn"] = id(torch.nn.modules.rnn._VF), dict(getattr(torch.nn.modules.rnn, "_rnn_impls", {}))
+                if isinstance(value, list) and name.startswith("apex"):
+                    found[name][attribute] = list(value)
+                elif attribute not in PYTHONS_OWN and not is_imported(f"{name}.{attribute}", value):
+                    found[name][attribute] = id(value) if callable(value) else "data"
+                for key, item in vars(value).items() if isinstance(value, type) else ():
+                    if key not in PYTHONS_OWN:
+                        is_code = callable(item) or hasattr(type(item), "__get__")
+                        found[name][f"{attribute}.{key}"] = id(item) if is_code else "data"
+    rest = found["process"] = {"meta_path": list(sys.meta_path), "environ": dict(os.environ)}
+    rest["rnn"] = id(torch.nn.modules.rnn._VF), dict(getattr(torch.nn.modules.rnn, "_rnn_impls", {}))
     if TORCH >= (2, 3):
-        found["autocast"] = autocast_enabled("cpu"), autocast_enabled("cuda"), torch.is_autocast_cache_enabled()
-        found["kernels"] = [torch._C._dispatch_dump(f"aten::{op}") for op in ("einsum", "exp", "trace")]
+        rest["autocast"] = autocast_enabled("cpu"), autocast_enabled("cuda"), torch.is_autocast_cache_enabled()
+        rest["kernels"] = [torch._C._dispatch_dump(f"aten::{op}") for op in ("einsum", "exp", "trace")]
     return found
 
 
 def differences(before):
+    """The attributes that have been changed, deleted or added, in the modules that were loaded before."""
     after = snapshot()
-    return [key for key in before if key in after and after[key] != before[key]]
+    pairs = [(name, old, after.get(name, {})) for name, old in before.items()]
+    return [f"{name}.{key}" for name, old, new in pairs for key in {**old, **new} if old.get(key) != new.get(key)]
 
 
 def train(level):
