@@ -103,3 +103,20 @@ def test_a_scaler_pickled_with_its_scale_on_the_device_counts_on(amp, read_first
         assert (scaler._unskipped, scaler._loss_scale, scaler._scale_seq_len) == (2, 2048, 3)
     train(amp, net, optimizer, range(4))
     assert amp.state_dict() == {"loss_scaler0": {"loss_scale": 8192, "unskipped": 0}}
+
+
+def test_a_pickled_optimizer_of_fp16_utils_trains_on(amp):
+    """Its model is fp32. With masters, release 0.1 could not pickle it."""
+    saved = load("pickled-fp16-utils-0.1.pt", weights_only=False)
+    optimizer = saved["optimizer"]
+    check_fp16_optimizer(saved["model"], optimizer, *ADAM)
+    assert optimizer.loss_scale == 4096
+
+
+@pytest.mark.xfail(strict=True, reason="the optimizer inside opens without the step that skips, and takes the NaNs")
+def test_a_pickled_optimizer_of_fp16_utils_skips_an_overflow(amp):
+    saved = load("pickled-fp16-utils-0.1.pt", weights_only=False)
+    net, optimizer = saved["model"], saved["optimizer"]
+    optimizer.backward(net(ones()).sum() * float("inf"))
+    optimizer.step()
+    assert close(net(ones()), torch.tensor(ADAM[0]), 3e-3) and optimizer.loss_scale == 1024
