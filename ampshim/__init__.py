@@ -10,13 +10,13 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from .installation import install, status, uninstall
-from .report import Status
+from .installer.installation import install, status, uninstall
+from .installer.report import Status
 
 if TYPE_CHECKING:
     from contextlib import _GeneratorContextManager
 
-    from .diagnose.verdicts import Explanation
+    from .diagnose.speed.causes import Explanation
 
 __version__ = "0.1.0"
 __all__ = ["Status", "explain", "fp32", "install", "status", "uninstall"]
@@ -27,7 +27,7 @@ def fp32() -> _GeneratorContextManager[None]:
 
     It holds at every opt level and with 16-bit weights too, for the calling thread.
     """
-    from .core.fp32 import fp32 as region
+    from .core.casts.fp32_region import fp32 as region
 
     return region()
 
@@ -44,6 +44,6 @@ def explain(
     from .diagnose import require_modern_torch
 
     require_modern_torch()
-    from .diagnose.explain import explain as measure
+    from .diagnose.speed.explain import explain as measure
 
     return measure(subject, batch, model=model, optimizer=optimizer, steps=steps, device=device)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 import ampshim
 from ampshim.core import hardware
-from ampshim.detection import Kind, find_apex
+from ampshim.installer.detection import Kind, find_apex
 from ampshim.patching import Patches
 
 from . import stand_in

@@ -9,7 +9,7 @@ from typing import Any, Callable
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ampshim.core.containers import tensors_in
+from ampshim.core.base.containers import tensors_in
 
 
 class _Ledger(TorchDispatchMode):

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from ampshim.diagnose.counting import OpCounter, synchronize
+from ampshim.diagnose.speed.counting import OpCounter, synchronize
 
 from . import memory
 from .arms import Trainer, Unavailable

@@ -4,7 +4,7 @@ import json
 import re
 from pathlib import Path
 
-from ampshim.cli import rules
+from ampshim.cli import rules_command
 from benchmarks import output
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -17,6 +17,6 @@ def fill(name: str, text: str) -> None:
 
 
 if __name__ == "__main__":
-    fill("rules.md", rules.markdown())
+    fill("rules.md", rules_command.markdown())
     runs = [json.loads(path.read_text()) for path in sorted((ROOT / "benchmarks/results").glob("*.json"))]
     fill("speed.md", "\n\n".join(map(output.markdown, runs)))

@@ -5,7 +5,7 @@ import xml.etree.ElementTree
 import pytest
 import torch
 
-from ampshim.cli.rules import find
+from ampshim.cli.rules_command import find
 
 from .support import engines, trees
 from .support.kit import close, needs_torch

@@ -172,7 +172,7 @@ def test_the_levels_dtype_reaches_the_backward_pass(amp, place):
 @builtin_only
 def test_a_thread_that_inherits_no_dtype_gets_the_levels(amp, monkeypatch):
     """That is autograd's on torch 2.3 and 2.4. This one stands in for it, on any torch and device."""
-    monkeypatch.setattr("ampshim.builtin.ambient.TORCH", (2, 4))
+    monkeypatch.setattr("ampshim.builtin._engine.backward.TORCH", (2, 4))
     initialize(amp, "O1")
     node, seen, matrix = from_function(ones().requires_grad_(), None).grad_fn, queue.Queue(), ones(2, 2)
     node.action = lambda: seen.put((matrix @ matrix).dtype)

@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import ampshim
-from ampshim.core import accumulation, compat
+from ampshim.core.base import compat
+from ampshim.core.training import accumulation
 
 from .support.kit import back, builtin_only, close, initialize, levels, needs_cuda, needs_gpu, needs_torch, ones, sgd
 
@@ -27,7 +28,7 @@ SETTINGS = pytest.mark.parametrize(
 
 
 def ops_of(action):
-    from ampshim.diagnose.counting import OpCounter
+    from ampshim.diagnose.speed.counting import OpCounter
 
     with OpCounter(ones().device) as counter:
         action()

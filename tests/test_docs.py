@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from ampshim.cli import rules
+from ampshim.cli import rules_command
 
 from .support.kit import builtin_only, needs_torch
 from .support.process import ROOT, run_code
@@ -36,7 +36,7 @@ def test_a_pages_examples_run_in_order(page, tmp_path):
 
 
 def test_the_rules_page_is_the_table():
-    assert generated("rules.md") == rules.markdown(), "run python -m scripts.update_docs"
+    assert generated("rules.md") == rules_command.markdown(), "run python -m scripts.update_docs"
 
 
 @needs_torch(2, 3)
@@ -50,7 +50,7 @@ def test_the_speed_page_is_the_stored_results():
 
 
 def test_the_fixes_page_lists_every_fix():
-    from ampshim.engines import ALL_FIXES
+    from ampshim.installer.engines import ALL_FIXES
 
     listed = re.findall(r"^\| `(\w+)` \|", (ROOT / "docs/fixes.md").read_text(), re.M)
     assert listed == [fix.name for fix in ALL_FIXES]

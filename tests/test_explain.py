@@ -115,7 +115,7 @@ SYNCS = {
 @pytest.mark.gpu_check
 @pytest.mark.parametrize("statement", SYNCS)
 def test_a_blocking_copy_in_either_direction_is_a_sync(statement):
-    from ampshim.diagnose.counting import OpCounter
+    from ampshim.diagnose.speed.counting import OpCounter
 
     there = torch.ones(4, device="cuda")
     names = {"torch": torch, "here": torch.ones(4), "there": there, "mask": there > 0, "index": there.long()}

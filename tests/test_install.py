@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import ampshim
-from ampshim.core.compat import TORCH
+from ampshim.core.base.compat import TORCH
 
 from .support import engines, trees
 from .support.kit import apex_only, builtin_only, initialize, needs_torch, ones, without_apex
@@ -62,7 +62,7 @@ def test_a_bad_variable_is_named(monkeypatch):
 
 
 def test_old_torch_is_refused_with_the_cure(monkeypatch):
-    monkeypatch.setattr("ampshim.engines.TORCH", (2, 1))
+    monkeypatch.setattr("ampshim.installer.engines.TORCH", (2, 1))
     with pytest.raises(RuntimeError, match=r"needs torch 2\.3 .* Upgrade torch"):
         ampshim.install("builtin")
 
@@ -75,12 +75,12 @@ def test_the_apex_engine_needs_an_apex():
 
 def test_an_install_that_fails_part_way_changes_nothing(available):
     code = f"""
-        import sys, ampshim, ampshim.engines
+        import sys, ampshim, ampshim.installer.engines
         from tests.programs import order
         if {available == "apex"}:
             ampshim.install("apex"), ampshim.uninstall()
         before, loaded = order.snapshot(), "apex" in sys.modules
-        ampshim.engines.supply.answer_probes = lambda patches: 1 / 0
+        ampshim.installer.engines.supply.answer_probes = lambda patches: 1 / 0
         try:
             ampshim.install({available!r})
         except ZeroDivisionError:
@@ -149,8 +149,8 @@ def test_every_tree_imports_and_trains(tree, level):
     ("tree", "setup_code", "engine_name", "reason"),
     [
         ("25.04", "import apex.amp", "apex", "already imported"),
-        ("25.04", "ampshim.engines.has_gpu = lambda: True", "apex", "there is a GPU"),
-        ("25.04", "ampshim.engines.has_gpu = lambda: False", "builtin", "no GPU"),
+        ("25.04", "ampshim.installer.engines.has_gpu = lambda: True", "apex", "there is a GPU"),
+        ("25.04", "ampshim.installer.engines.has_gpu = lambda: False", "builtin", "no GPU"),
         ("no-amp", "", "builtin", "has no amp"),
         ("no-amp", "import apex", "builtin", "has no amp"),
     ],
@@ -158,7 +158,7 @@ def test_every_tree_imports_and_trains(tree, level):
 def test_auto_picks_an_engine_and_leaves_the_rest_of_apex_alone(tree, setup_code, engine_name, reason):
     path = trees.require(tree)
     code = f"""
-        import json, ampshim, ampshim.engines
+        import json, ampshim, ampshim.installer.engines
         {setup_code}
         status = ampshim.install()
         import apex.multi_tensor_apply

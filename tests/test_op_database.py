@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from ampshim.cli.rules import find
+from ampshim.cli.rules_command import find
 from ampshim.rules import RULES, Policy
 
 from .support.kit import needs_cuda, needs_torch

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from ampshim.core import gradients
+from ampshim.core.training import unscaling
 
 from .support.kit import back, builtin_only, close, initialize, levels, needs_torch, ones, scale, sgd, train
 
@@ -138,7 +138,7 @@ def test_a_scale_that_is_no_power_of_two_does_not_round_earlier_gradients(amp):
 
 @SCALED
 def test_a_pass_that_misses_a_weight_leaves_its_gradient(amp, level, monkeypatch):
-    monkeypatch.setattr("ampshim.core.accumulation._MOST_SCRATCH", 4)
+    monkeypatch.setattr("ampshim.core.training.accumulation._MOST_SCRATCH", 4)
     net, optimizer = initialize(amp, level)
     before = net.bias.detach().float().clone()
     for loss in (total(net), total(net), net.weight.float().sum(), net.weight.float().sum()):
@@ -363,10 +363,10 @@ def test_complex_and_double_weights_are_unscaled(amp):
 @needs_torch(2, 3)
 def test_gradients_on_several_devices_get_a_flag_each():
     check, grads = (
-        gradients.OverflowCheck(),
+        unscaling.OverflowCheck(),
         [torch.full((2,), 8.0), torch.ones(2, device="meta"), torch.ones(2).half()],
     )
-    gradients.unscale(grads, 8.0, check)
+    unscaling.unscale(grads, 8.0, check)
     assert {device.type for device in check.flags} == {"cpu", "meta"} and grads[0].tolist() == [1, 1]
 
 
@@ -374,7 +374,7 @@ def test_gradients_on_several_devices_get_a_flag_each():
 @levels("O1", "O2")
 @pytest.mark.parametrize("depth", [2, 20])
 def test_a_step_has_one_sync_and_few_extra_ops(amp, level, depth):
-    from ampshim.diagnose.counting import OpCounter
+    from ampshim.diagnose.speed.counting import OpCounter
 
     def count(level):
         net = nn.Sequential(*[nn.Linear(4, 4) for _ in range(depth)])
@@ -398,7 +398,7 @@ def test_a_step_has_one_sync_and_few_extra_ops(amp, level, depth):
     "kind", [torch.optim.Adam, lambda *args, **options: torch.optim.SGD(*args, momentum=0.9, **options)]
 )
 def test_a_fused_optimizer_needs_no_sync_and_skips_the_same_steps(amp, level, kind):
-    from ampshim.diagnose.counting import OpCounter
+    from ampshim.diagnose.speed.counting import OpCounter
 
     def run(fused):
         torch.manual_seed(0)

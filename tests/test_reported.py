@@ -9,8 +9,8 @@ from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence
 
 import ampshim
-from ampshim.core import rnn
-from ampshim.core.compat import TORCH
+from ampshim.core.base.compat import TORCH
+from ampshim.core.casts import rnn
 from benchmarks.stand_in import flatten
 
 from .support import engines

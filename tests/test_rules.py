@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from ampshim.cli import main
-from ampshim.core import guards, registry
-from ampshim.core.containers import tensors_in
-from ampshim.core.state import run
+from ampshim.core.base.containers import tensors_in
+from ampshim.core.base.state import run
+from ampshim.core.casts import guards, registry
 from ampshim.rules import RULES, Policy
 
 from .support.kit import builtin_only, initialize, levels, needs_torch

@@ -53,7 +53,7 @@ class Metadata:
     def find_distributions(self, context: "Any" = None) -> "Any":
         if getattr(context, "name", None) != "apex" or not _finder.ampshim_armed:
             return []
-        return _ampshim("ampshim.finders").Metadata().find_distributions(context)
+        return _ampshim("ampshim.installer.finders").Metadata().find_distributions(context)
 
 
 def _run_the_users_own() -> None:

@@ -11,9 +11,9 @@ import sys
 from typing import Any
 
 from .. import __version__
-from ..detection import Kind, find_apex
-from ..report import table
-from ..settings import BOOT
+from ..installer.detection import Kind, find_apex
+from ..installer.report import table
+from ..installer.settings import BOOT
 
 _TRIALS = ("stft", "dot", "disable_casts", "einsum", "GRU", "training")
 _SECONDS = 600

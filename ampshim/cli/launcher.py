@@ -12,7 +12,7 @@ import signal
 import subprocess
 import sys
 
-from ..settings import ENGINES, Settings
+from ..installer.settings import ENGINES, Settings
 
 _TAKE_A_VALUE = ("--engine", "--dtype", "--steps")
 

@@ -10,7 +10,7 @@ import json
 import sys
 from typing import Any, Callable
 
-from ..installation import install
+from ..installer.installation import install
 
 
 def system() -> dict[str, Any]:
@@ -29,7 +29,7 @@ def system() -> dict[str, Any]:
 
 
 def extensions() -> dict[str, str]:
-    from ..supply import extension_error
+    from ..installer.supply import extension_error
 
     return {name: extension_error(name) or "loads" for name in ("amp_C", "apex_C", "fused_layer_norm_cuda", "syncbn")}
 

@@ -11,12 +11,12 @@ from torch import Tensor
 
 from ..patching import Patches
 from . import state_dicts
-from .compat import in_backward, is_compiling
-from .containers import map_nested
-from .regions import follow_level
-from .state import Region, installation, run, thread
-from .weight_cache import convert
-from .wrappers import imitate
+from .base.compat import in_backward, is_compiling
+from .base.containers import map_nested
+from .base.imitation import imitate
+from .base.state import Region, installation, run, thread
+from .casts.regions import follow_level
+from .casts.weight_cache import convert
 
 _DESCRIPTIVE = ("__name__", "__qualname__", "__code__", "__globals__", "__closure__", "__defaults__", "__annotations__")
 

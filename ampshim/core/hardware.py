@@ -10,7 +10,7 @@ from typing import Iterable
 
 import torch
 
-from .compat import has_gpu
+from .base.compat import has_gpu
 
 
 @dataclass(frozen=True)

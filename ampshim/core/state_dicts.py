@@ -9,8 +9,8 @@ from typing import Any, Iterable
 import torch
 from torch import Tensor
 
-from . import masters
-from .compat import NARROW, is_capturing
+from .base.compat import NARROW, is_capturing
+from .training import masters
 
 
 class _Loan:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from ..core.compat import OLDEST_FOR_BUILTIN, TORCH
+from ..core.base.compat import OLDEST_FOR_BUILTIN, TORCH
 
 
 def require_modern_torch() -> None:

@@ -10,7 +10,7 @@ from typing import Any, Callable, Generator
 import torch
 from torch import nn
 
-from ..core.compat import TORCH
+from ..core.base.compat import TORCH
 from ..core.hardware import default_device
 
 

@@ -12,7 +12,7 @@ import torch.utils.checkpoint
 import torch.utils.data
 
 import ampshim
-from ampshim.core.compat import TORCH, autocast_enabled
+from ampshim.core.base.compat import TORCH, autocast_enabled
 from tests.support import engines
 
 # Python caches these on a module or a class, when it warns, copies or inspects.

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from ampshim.core.compat import TORCH
+from ampshim.core.base.compat import TORCH
 from tests.support import engines
 
 STEPS, OVERFLOW_AT, SAVE_AT = 12, 7, 5

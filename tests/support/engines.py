@@ -5,7 +5,7 @@ import sys
 import torch
 
 import ampshim
-from ampshim.core.compat import OLDEST_FOR_BUILTIN, TORCH
+from ampshim.core.base.compat import OLDEST_FOR_BUILTIN, TORCH
 
 from . import stand_in, trees
 
@@ -36,8 +36,8 @@ def start(engine, **options):
         # An older tree needs help to import on this torch, and gets no more.
         ampshim.install(engine="apex")
         ampshim.uninstall()
-        from ampshim.fixes.imports import replace_backends
         from ampshim.patching import Patches
+        from ampshim.repair.imports import replace_backends
 
         if TREE == "2019" and TORCH >= (1, 3):
             replace_backends(Patches())

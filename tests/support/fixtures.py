@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import ampshim
-from ampshim.detection import loaded_modules
+from ampshim.installer.detection import loaded_modules
 
 from . import engines, trees
 

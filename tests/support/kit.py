@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch import nn
 
-from ampshim.core.compat import TORCH
-from ampshim.detection import Kind, find_apex
+from ampshim.core.base.compat import TORCH
+from ampshim.installer.detection import Kind, find_apex
 
 from . import coverage, devices, engines
 

@@ -5,7 +5,7 @@ import functools
 import torch
 import torch.nn.functional as F
 
-from ampshim.core.compat import TORCH
+from ampshim.core.base.compat import TORCH
 from ampshim.patching import Patches
 from benchmarks.stand_in import for_setup, for_steps, on_host
 

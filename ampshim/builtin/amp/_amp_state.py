@@ -6,9 +6,9 @@ from typing import Any, Iterator
 
 from torch import Tensor
 
-from ...core import optimizers
-from ...core.messages import is_first_rank
-from ...core.state import run
+from ...core.base.messages import is_first_rank
+from ...core.base.state import run
+from ...core.training import attaching
 
 
 class AmpState:
@@ -37,7 +37,7 @@ _amp_state = AmpState()
 
 def master_params(optimizer: Any) -> Iterator[Tensor]:
     """The tensors that the optimizer updates: the fp32 masters at O2, and otherwise the model's weights."""
-    stash = optimizers.stash_of(optimizer)
+    stash = attaching.stash_of(optimizer)
     if stash is not None:
         stash.refresh()
     for group in optimizer.param_groups:

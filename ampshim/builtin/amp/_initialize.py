@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Callable
 
-from ...core.containers import map_nested
+from ...core.base.containers import map_nested
 from ...core.forward import to_dtype as to_type
 
 __all__ = ["applier", "to_type"]

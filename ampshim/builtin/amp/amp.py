@@ -6,12 +6,12 @@ from typing import Any, Callable
 
 import torch
 
-from ...core import casting
-from ...core.compat import has_gpu
-from ...core.state import installation, run
-from ...core.wrappers import imitate
+from ...core.base.compat import has_gpu
+from ...core.base.imitation import imitate
+from ...core.base.state import installation, run
+from ...core.casts import wrappers
 from ...rules import Policy
-from .. import level
+from .._engine import levels
 from ._amp_state import _amp_state
 from .handle import AmpHandle, NoOpHandle
 
@@ -52,15 +52,15 @@ register_bfloat16_function = register_half_function
 
 
 def _decorate(function: Callable[..., Any], policy: Policy) -> Callable[..., Any]:
-    return imitate(casting.for_policy(function, policy), function)
+    return imitate(wrappers.for_policy(function, policy), function)
 
 
 def _register(module: Any, name: str, policy: Policy) -> None:
     if not callable(getattr(module, name, None)):
         raise ValueError(f"No function named {name} in module {module}. Pass the module and the function's name.")
-    level.registered[id(module), name] = module, policy
+    levels.registered[id(module), name] = module, policy
     if run.dtype is not None:
-        casting.register(module, name, policy)
+        wrappers.register(module, name, policy)
 
 
 def init(
@@ -78,6 +78,6 @@ def init(
     """
     if installation.bfloat16:
         patch_type, loss_scale = torch.bfloat16, 1.0
-    level.start(patch_type if enabled else None, everywhere=True, on_cpu=not has_gpu())
+    levels.start(patch_type if enabled else None, everywhere=True, on_cpu=not has_gpu())
     _amp_state.handle = handle = AmpHandle(loss_scale, verbose) if enabled else NoOpHandle()
     return handle

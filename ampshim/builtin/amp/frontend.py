@@ -6,14 +6,15 @@ from typing import Any, Mapping, MutableMapping
 
 import torch
 
-from ...core import arguments, checkpoints, hardware, masters, state_dicts
-from ...core import optimizers as attaching
-from ...core.compat import NARROW
+from ...core import hardware, state_dicts
+from ...core.base import arguments
+from ...core.base.compat import NARROW
+from ...core.base.messages import say, world_size
+from ...core.base.state import installation, run
 from ...core.forward import cast_forward, own_forward
-from ...core.messages import say, world_size
-from ...core.state import installation, run
-from .. import level
-from .. import models as weights
+from ...core.training import attaching, masters, scalers
+from .._engine import levels
+from .._engine import models as weights
 from ._amp_state import _amp_state
 from .handle import AmpHandle, NoOpHandle
 from .properties import Properties, resolve
@@ -47,7 +48,7 @@ def initialize(
     if not installation.active:
         raise RuntimeError("This apex.amp is ampshim's, and ampshim is not installed. Call ampshim.install() first.")
     if not enabled:
-        level.stop()
+        levels.stop()
         run.verbosity = 1 if verbosity is None else verbosity
         _amp_state.opt_properties, _amp_state.loss_scalers, _amp_state.handle = Properties(), [], NoOpHandle()
         return arguments.result(models, optimizers)
@@ -77,10 +78,10 @@ def initialize(
         cast_model_outputs = torch.bfloat16
 
     run.verbosity = 1 if verbosity is None else verbosity
-    level.stop()
+    levels.stop()
     _prepare(model_list, optimizer_list, options, cast_model_outputs)
-    level.start(dtype, everywhere=options.patch_torch_functions, on_cpu=any(d.type == "cpu" for d in devices))
-    level.follow_to_gpu(model_list)
+    levels.start(dtype, everywhere=options.patch_torch_functions, on_cpu=any(d.type == "cpu" for d in devices))
+    levels.follow_to_gpu(model_list)
     _amp_state.opt_properties, _amp_state.loss_scalers = options, scalers
     _amp_state.min_loss_scale, _amp_state.max_loss_scale = min_loss_scale, max_loss_scale
     _amp_state.handle = AmpHandle(options.loss_scale) if run.ambient else NoOpHandle()
@@ -129,10 +130,10 @@ def _prepare(
 
 def state_dict(destination: MutableMapping[str, Any] | None = None) -> MutableMapping[str, Any]:
     """The loss scalers' state, in apex's format."""
-    return checkpoints.save(_amp_state, destination)
+    return scalers.save(_amp_state, destination)
 
 
 def load_state_dict(state_dict: Mapping[str, Any]) -> None:
     """Restore what `state_dict` returned, here or under apex."""
     unscaled = run.dtype is torch.bfloat16 and not any(each.dynamic for each in getattr(_amp_state, "loss_scalers", ()))
-    checkpoints.load(_amp_state, state_dict, keep_scale=unscaled)
+    scalers.load(_amp_state, state_dict, keep_scale=unscaled)

@@ -7,11 +7,11 @@ from typing import Any, Iterator
 
 from torch import Tensor
 
-from ...core import weight_cache
-from ...core.regions import disable_casts, is_active_flag, uncast
-from ...core.scaling import scale_with, scaled_backward
-from ...core.state import run
-from .. import level
+from ...core.base.state import run
+from ...core.casts import weight_cache
+from ...core.casts.regions import disable_casts, is_active_flag, uncast
+from ...core.training.scaling import scale_with, scaled_backward
+from .._engine import levels
 from ._amp_state import _amp_state
 from .scaler import LossScaler
 
@@ -78,7 +78,7 @@ class AmpHandle(NoOpHandle):
 
     def _deactivate(self) -> None:
         if self._level == run.levels_ended:
-            level.stop()
+            levels.stop()
 
 
 class OptimWrapper:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..registries import MODULES
+from .._engine.registries import MODULES
 
 __path__: list[str] = []
 _ALIASES = {f"amp.lists.{name}": module for name, module in MODULES.items()}

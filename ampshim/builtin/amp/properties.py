@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from ...core.arguments import check_opt_level
-from ...core.compat import NARROW
+from ...core.base.arguments import check_opt_level
+from ...core.base.compat import NARROW
 from ._amp_state import warn_or_err
 
 _NAMES = (

@@ -7,9 +7,9 @@ from typing import Any, Iterable
 import torch
 from torch import Tensor
 
-from ...core import gradients
-from ...core.checkpoints import LOWEST_SCALE
-from ...core.messages import say
+from ...core.base.messages import say
+from ...core.training import unscaling
+from ...core.training.scalers import LOWEST_SCALE
 
 # While the scale lives on the device, the host looks at it once in this many steps.
 _POLL_EVERY = 100
@@ -78,10 +78,10 @@ class LossScaler:
         scale_override: float | None = None,
     ) -> None:
         """Write the unscaled `model_grads` to `master_grads`. apex's own FP16_Optimizer calls this."""
-        check = gradients.OverflowCheck() if self.dynamic else None
+        check = unscaling.OverflowCheck() if self.dynamic else None
         with torch.no_grad():
             targets = [new if new is old else new.copy_(old) for old, new in zip(model_grads, master_grads)]
-            gradients.unscale(targets, scale_override or self._loss_scale, check)
+            unscaling.unscale(targets, scale_override or self._loss_scale, check)
         self._has_overflow = self._has_overflow or (check is not None and check.found())
 
     def on_device(self, device: torch.device) -> bool:

@@ -7,12 +7,12 @@ from typing import Any, Callable
 import torch
 from torch import Tensor
 
-from ...core import masters, optimizers
-from ...core.distributed import is_local
-from ...core.gradients import OverflowCheck
-from ...core.verdicts import judge
+from ...core.training import attaching, masters
+from ...core.training.cycle import judge
+from ...core.training.ranks import is_local
+from ...core.training.unscaling import OverflowCheck
+from .._engine.optimizer_wrapper import OptimizerWrapper
 from ..amp.scaler import LossScaler
-from ..optimizer_wrapper import OptimizerWrapper
 
 
 class FP16_Optimizer(OptimizerWrapper):
@@ -33,7 +33,7 @@ class FP16_Optimizer(OptimizerWrapper):
             self.loss_scaler = LossScaler(static_loss_scale)
         # Whether the last backward pass overflowed. Scripts read it after the step, to hold their scheduler back.
         self.overflow = False
-        self._stash = optimizers.attach(init_optimizer, keeps_masters=True, exact=False)
+        self._stash = attaching.attach(init_optimizer, keeps_masters=True, exact=False)
         self._stash.refresh()
 
     @property

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.utils import parameters_to_vector
 
-from .. import models
+from .._engine import models
 
 clip_grad_norm = nn.utils.clip_grad_norm_
 

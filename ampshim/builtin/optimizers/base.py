@@ -7,8 +7,8 @@ from typing import Any, Callable, Iterator, NamedTuple
 import torch
 from torch import Tensor
 
-from ...core.compat import NARROW
-from ...core.regions import uncast
+from ...core.base.compat import NARROW
+from ...core.casts.regions import uncast
 
 
 class Batch(NamedTuple):

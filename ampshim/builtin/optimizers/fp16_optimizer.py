@@ -7,9 +7,9 @@ from typing import Any, Callable
 import torch
 from torch import Tensor
 
-from ...core import gradients
-from ...core.messages import is_first_rank
-from ..optimizer_wrapper import OptimizerWrapper
+from ...core.base.messages import is_first_rank
+from ...core.training import unscaling
+from .._engine.optimizer_wrapper import OptimizerWrapper
 from .fused_adam import FusedAdam
 
 __all__ = ["FP16_Optimizer"]
@@ -51,12 +51,12 @@ class FP16_Optimizer(OptimizerWrapper):
     def step(self, closure: Callable[[], Any] | None = None) -> None:
         if closure is not None:
             raise RuntimeError("This FP16_Optimizer takes no closure. The one in apex.fp16_utils does.")
-        check = gradients.OverflowCheck()
+        check = unscaling.OverflowCheck()
         grads = [
             _flatten([torch.zeros_like(param) if param.grad is None else param.grad for param in params])
             for params in self.fp16_groups
         ]
-        gradients.unscale(grads, self.cur_scale, check)
+        unscaling.unscale(grads, self.cur_scale, check)
         self.overflow = check.found()
         if not self.overflow:
             self._update(grads)

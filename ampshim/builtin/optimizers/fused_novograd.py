@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...core.compat import NARROW
+from ...core.base.compat import NARROW
 from . import base
 
 __all__ = ["FusedNovoGrad"]

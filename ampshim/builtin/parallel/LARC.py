@@ -6,7 +6,7 @@ from typing import Any, Callable
 
 import torch
 
-from ..optimizer_wrapper import OptimizerWrapper
+from .._engine.optimizer_wrapper import OptimizerWrapper
 
 __all__ = ["LARC"]
 

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ...core.distributed import set_syncing
+from ...core.training.ranks import set_syncing
 
 __all__ = ["DistributedDataParallel"]
 

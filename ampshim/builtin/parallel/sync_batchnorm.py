@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.nn.modules._functions import SyncBatchNorm as _Kernels
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from ...core.compat import widen
-from ...core.state import Region, thread
+from ...core.base.compat import widen
+from ...core.base.state import Region, thread
 
 __all__ = ["SyncBatchNorm"]
 

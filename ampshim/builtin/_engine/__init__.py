@@ -1,0 +1,1 @@
+"""What the supplied apex runs on, and has no name in apex for."""

@@ -1,0 +1,118 @@
+"""O1's rules as kernels on torch's Autocast dispatch keys.
+
+Below Python, they reach aliases, pickled functions, TorchScript and torch.compile alike.
+"""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from typing import Any, Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from ...core.base.compat import AUTOCAST_KEYS, NARROW, autocast_dtype, autocast_off
+from ...core.base.state import run
+from ...core.casts import policies, rnn
+from ...core.casts.rule_table import RULES
+from ...rules import Policy, Rule
+
+# torch's own rules for these stay: they sit below the public ops, where traced graphs call them.
+_BACKEND_PREFIXES = ("_", "cudnn_", "miopen_", "mkldnn_")
+
+
+def install(rules: list[Rule]) -> None:
+    """Make the given rules the policy of autocast, on the level's devices, until the level changes."""
+    library = torch.library.Library("aten", "IMPL")
+    run.patches.on_undo(library._destroy)
+    in_force = {rule.name for rule in rules}
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message=r"(?s).*Overriding a previously registered kernel")
+        for device in run.autocast:
+            key = AUTOCAST_KEYS[device]
+            native = _native_kernels(key)
+            covered = set()
+            for rule, name, op in _operators():
+                covered.add(name)
+                if rule.name not in in_force:
+                    library.impl(name, _kernel(None, op, device), key)
+                elif rule.policy is Policy.NATIVE or rule.in_python or _is_idle(rule, device):
+                    covered.discard(name)
+                elif not (name in native and _torch_agrees(rule)):
+                    library.impl(name, _kernel(rule, op, device), key)
+            for name in native - covered:
+                if not _keeps_torchs_kernel(name, device):
+                    library.impl(name, torch.library.fallthrough_kernel, key)
+
+
+def _keeps_torchs_kernel(name: str, device: str) -> bool:
+    """For an operator that no rule has a kernel for: what CUDA's autocast protects stays protected.
+
+    The CPU's autocast has a policy of its own, which is neither CUDA's nor apex's.
+    """
+    rule = RULES.get(name.partition(".")[0])
+    return name.startswith(_BACKEND_PREFIXES) or (device == "cuda" and (rule is None or rule.policy is Policy.FLOAT))
+
+
+def _torch_agrees(rule: Rule) -> bool:
+    """Where torch has a kernel for one of apex's rules, or of its own, it does the same, in C++."""
+    is_older = rule.from_autocast or not rule.added
+    return is_older and rule.policy in (Policy.HALF, Policy.FLOAT) and not rule.autocast_differs
+
+
+def _is_idle(rule: Rule, device: str) -> bool:
+    return rule.policy is Policy.PROMOTE and rule.cpu_lacks and device != "cpu"
+
+
+@functools.lru_cache(maxsize=None)
+def _native_kernels(key: str) -> frozenset[str]:
+    names = torch._C._dispatch_get_registrations_for_dispatch_key(key)
+    return frozenset(name.partition("::")[2] for name in names if name.startswith("aten::"))
+
+
+@functools.lru_cache(maxsize=None)
+def _operators() -> list[tuple[Rule, str, Any]]:
+    return [
+        (rule, name, op) for rule in RULES.values() if rule.policy is not Policy.NATIVE for name, op in _overloads(rule)
+    ]
+
+
+def _overloads(rule: Rule) -> Iterator[tuple[str, Any]]:
+    # In place, an op that only gains accuracy from fp32 has nowhere to keep it.
+    suffixes = ("",) if rule.policy is Policy.FLOAT else ("", "_")
+    for base in [kernel + suffix for kernel in rule.kernels for suffix in suffixes if not kernel.startswith("__")]:
+        packet = getattr(torch.ops.aten, base, None)
+        for overload in packet.overloads() if packet is not None else ():
+            name = base if overload == "default" else f"{base}.{overload}"
+            op = getattr(packet, overload)
+            # TorchScript has overloads of its own, and named tensors do not cross into Python kernels.
+            if torch._C._dispatch_has_kernel(f"aten::{name}") and "name" not in overload.lower():
+                yield name, op
+
+
+def _kernel(rule: Rule | None, op: Any, device: str) -> Callable[..., Any]:
+    """Without a rule, the kernel only shields the op from the rules of the ops that it calls."""
+    written = [arg for arg in op._schema.arguments if arg.alias_info is not None and arg.alias_info.is_write]
+    outs = [arg.name for arg in written if arg.kwarg_only]
+    in_place = any(not arg.kwarg_only for arg in written)
+    # apex's own 16-bit rules cast fp32 calls too.
+    always = rule is not None and not rule.added and rule.policy in policies.PRODUCTS and not written
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        with autocast_off((device,)):
+            if rule is None:
+                return op(*args, **kwargs)
+            half = autocast_dtype(device)
+            if always and args[0].dtype is not torch.float64:
+                return op(*_narrow(rule, args, half), **kwargs)
+            return policies.apply(rule, op, args, kwargs, half=half, in_place=in_place, outs=outs)
+
+    return kernel
+
+
+def _narrow(rule: Rule, args: tuple[Any, ...], half: torch.dtype) -> list[Any]:
+    if rule.policy is Policy.RNN:
+        return rnn.cast_arguments(rule.name, args, half)
+    sources = NARROW | {torch.float32}
+    return [arg.to(half) if isinstance(arg, Tensor) and arg.dtype in sources else arg for arg in args]

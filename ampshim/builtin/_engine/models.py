@@ -1,0 +1,73 @@
+"""Checking models and casting their weights."""
+
+from __future__ import annotations
+
+from typing import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.parallel import DistributedDataParallel
+
+from ...core import state_dicts
+from ...core.base.compat import NARROW
+from ...core.base.state import installation
+from ...core.casts import rnn
+from ...core.training import masters
+
+
+def check(models: Sequence[Module], dtype: torch.dtype | None, *, allow_narrow: bool) -> None:
+    """`dtype` is the 16-bit type that the weights are about to take, if any."""
+    for model in models:
+        for path, module in model.named_modules():
+            if dtype and isinstance(module, DistributedDataParallel) and not state_dicts.is_hooked(module.module):
+                raise RuntimeError(
+                    "The model is already inside DistributedDataParallel, whose buckets are laid out for fp32. "
+                    "Call amp.initialize first, and wrap the model that it returns."
+                )
+            if allow_narrow or state_dicts.is_hooked(module):
+                continue
+            for name, tensor in _own_tensors(module):
+                if tensor.dtype in NARROW:
+                    raise RuntimeError(
+                        f"Found {path + '.' if path else ''}{name} with type {tensor.dtype}, expected torch.float32. "
+                        "Do not call .half() on a model before amp.initialize, which does the casting."
+                    )
+
+
+def _own_tensors(module: Module) -> list[tuple[str, Tensor]]:
+    return [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
+
+
+def cast(model: Module, dtype: torch.dtype, *, keep_batchnorm: bool) -> None:
+    if dtype is torch.float32:
+        restore(model)
+    elif dtype is torch.bfloat16 and installation.patches.claim("bf16 RNNs"):
+        rnn.flatten_bfloat16(installation.patches)
+    if not keep_batchnorm:
+        # Not `to(dtype)`, which would make complex weights real. Modules hook these methods to cast other tensors.
+        method = {torch.float16: "half", torch.bfloat16: "bfloat16", torch.float64: "double"}.get(dtype, "float")
+        getattr(model, method)()
+        return
+    for module in model.modules():
+        cast_own(module, torch.float32 if isinstance(module, _BatchNorm) else dtype)
+
+
+def cast_own(module: Module, dtype: torch.dtype) -> None:
+    for _, tensor in _own_tensors(module):
+        if tensor.is_floating_point() and tensor.dtype is not dtype:
+            grad = tensor.grad if tensor.is_leaf else None
+            widens = tensor.dtype in NARROW and dtype is torch.float32
+            tensor.data = masters.full_precision(tensor) if widens else tensor.detach().to(dtype)
+            if grad is not None:
+                tensor.grad = grad.to(dtype)
+    if isinstance(module, torch.nn.RNNBase):
+        module.flatten_parameters()
+
+
+def restore(model: Module) -> None:
+    """Give a model that an earlier initialize cast its fp32 weights back."""
+    for module in model.modules():
+        if state_dicts.is_hooked(module):
+            cast_own(module, torch.float32)

@@ -1,0 +1,1 @@
+"""What every other part uses: versions of torch, the level, messages and containers."""

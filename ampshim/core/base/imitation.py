@@ -1,0 +1,42 @@
+"""Putting a Python function in the place of one of torch's, so that pickle and TorchScript do not mind."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from types import ModuleType
+from typing import Any, Callable
+
+import torch
+
+from ...patching import Patches
+from .compat import script_table
+
+
+def lookup(owner: Any, name: str) -> Any:
+    """An attribute, or an item if the owner is a dict. None if it is absent."""
+    return owner.get(name) if isinstance(owner, dict) else getattr(owner, name, None)
+
+
+def imitate(wrapper: Any, original: Callable[..., Any]) -> Any:
+    """Give a wrapper the original's name, signature and help, and let TorchScript compile the original."""
+    functools.update_wrapper(wrapper, original, updated=())
+    innermost = inspect.unwrap(original)
+    if inspect.isfunction(innermost):
+        wrapper.__prepare_scriptable__ = lambda: innermost
+    return wrapper
+
+
+def replace(patches: Patches, owner: Any, name: str, wrapper: Any) -> None:
+    original = lookup(owner, name)
+    imitate(wrapper, original)
+    # pickle finds a function by these names, and checks that it is the same object.
+    if isinstance(owner, ModuleType):
+        wrapper.__module__ = "torch._VF" if owner is getattr(torch, "_VF", None) else owner.__name__
+        wrapper.__qualname__ = name
+    elif isinstance(owner, type):
+        wrapper.__module__, wrapper.__qualname__ = owner.__module__, f"{owner.__qualname__}.{name}"
+    table: Any = script_table()
+    if id(original) in table:
+        patches.set(table, id(wrapper), table[id(original)])  # type: ignore[arg-type]
+    patches.set(owner, name, wrapper)

@@ -1,0 +1,126 @@
+"""Wrappers that cast every call: apex's own lists, and the functions that a user registers or decorates."""
+
+from __future__ import annotations
+
+from typing import Any, Callable
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+from ...rules import Policy, Rule
+from ..base.compat import FLOATS, NARROW
+from ..base.containers import float_dtypes, has_sparse
+from ..base.imitation import lookup, replace
+from ..base.state import Region, run, thread
+from . import policies, weight_cache
+from .regions import uncast
+from .rule_table import RULES
+from .weight_cache import cast_weight, convert
+
+_NORMAL, _FLOAT32 = Region.NORMAL, torch.float32
+_PROMOTE = Rule("", Policy.PROMOTE, "", ())
+
+
+def to_dtype(
+    function: Callable[..., Any],
+    dtype: torch.dtype | None,
+    *,
+    float64: bool = False,
+    torch_op: bool = False,
+    sparse: bool = False,
+) -> Callable[..., Any]:
+    """Cast a call's tensors to `dtype`, or to the level's 16-bit type if that is None.
+
+    With `float64`, doubles are cast too, as apex does. With `torch_op`, `out=` and `dtype=` mean what they
+    mean in torch. With `sparse`, a call with a sparse operand runs in fp32.
+    """
+    sources = FLOATS if float64 else NARROW | {torch.float32}
+    widens = dtype is torch.float32
+
+    def cast(value: Any, target: torch.dtype) -> Any:
+        if isinstance(value, Tensor):
+            source = value.dtype
+            if source is not target and source in sources and (value.is_cuda or run.casts_cpu):
+                return convert(value, target) if widens else weight_cache.cast(value, target)
+        elif type(value) in (list, tuple):
+            return type(value)([cast(item, target) for item in value])
+        return value
+
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        target, region = run.dtype, thread.region
+        if target is None or not (region is _NORMAL or (widens and region is Region.FP32)):
+            return function(*args, **kwargs)
+        target = dtype or target
+        if torch_op and widens and policies.asks_for_dtype(args, kwargs) and kwargs.get("out") is None:
+            return function(*args, **kwargs)
+        if sparse and has_sparse(args):
+            target = torch.float32
+        if kwargs:
+            if torch_op and kwargs.get("out") is not None:
+                return policies.apply(_PROMOTE, function, args, kwargs, half=None)
+            kwargs = {name: cast(value, target) for name, value in kwargs.items()}
+        # The two usual kinds of argument are dealt with here: this runs for every layer.
+        arguments, caches = [], target is not _FLOAT32 and weight_cache.is_usable()
+        for arg in args:
+            kind = type(arg)
+            if kind is Parameter and caches and arg.dtype is _FLOAT32 and arg.is_cuda:
+                arg = cast_weight(arg, target)
+            elif kind is not int and (kind is not Tensor or arg.dtype is not target):
+                arg = cast(arg, target)
+            arguments.append(arg)
+        return function(*arguments, **kwargs)
+
+    return wrapper
+
+
+def to_widest(function: Callable[..., Any], *, in_place: bool = False) -> Callable[..., Any]:
+    """Widen the 16-bit tensors of a call that mixes dtypes. `in_place`, they follow the tensor that is written."""
+
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if len(float_dtypes((*args, *kwargs.values()) if kwargs else args)) < 2:
+            return function(*args, **kwargs)
+        if run.dtype is None or thread.region is Region.UNCAST or not (run.casts_cpu or _on_gpu(args, kwargs)):
+            return function(*args, **kwargs)
+        return policies.apply(_PROMOTE, function, args, kwargs, half=None, in_place=in_place)
+
+    return wrapper
+
+
+def _on_gpu(args: Any, kwargs: dict[str, Any]) -> bool:
+    values = [item for arg in (*args, *kwargs.values()) for item in (arg if type(arg) in (list, tuple) else [arg])]
+    return any(isinstance(value, Tensor) and value.dtype in NARROW and value.is_cuda for value in values)
+
+
+def for_policy(function: Callable[..., Any], policy: Policy, *, torch_op: bool = False) -> Callable[..., Any]:
+    if policy is Policy.PROMOTE:
+        return to_widest(function)
+    half = policy is Policy.HALF
+    return to_dtype(function, None if half else torch.float32, torch_op=torch_op)
+
+
+def register(owner: Any, name: str, policy: Policy) -> None:
+    """Put a user's rule in force until the level changes. It overrides the table's rule for that op."""
+    function = lookup(owner, name)
+    torch_op = is_torch_namespace(owner)
+    if torch_op and rule_name(owner, name) in RULES:
+        function = _without_casts(function)
+    replace(run.patches, owner, name, for_policy(function, policy, torch_op=torch_op))
+
+
+def is_torch_namespace(owner: Any) -> bool:
+    return owner is Tensor or str(getattr(owner, "__name__", "")).partition(".")[0] == "torch"
+
+
+def rule_name(owner: Any, name: str) -> str:
+    """The table's name for `owner.name`, such as "fft.rfft" for torch.fft's."""
+    prefix = owner.__name__.partition(".")[2]
+    return name if prefix in ("", "nn.functional") else f"{prefix}.{name}"
+
+
+def _without_casts(function: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with uncast():
+            return function(*args, **kwargs)
+
+    return call

@@ -1,0 +1,1 @@
+"""The way of a gradient from `scale_loss` to the step, which both engines share."""

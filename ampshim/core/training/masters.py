@@ -1,0 +1,182 @@
+"""fp32 master copies of 16-bit weights, which follow whatever else is written to those weights."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any, NamedTuple, Sequence
+
+import torch
+from torch import Tensor
+
+from ..base.compat import NARROW, copy_each, untracked
+from ..base.imitation import imitate
+from ..base.state import installation
+
+# Tensor's own descriptor: ampshim's reads of `.data` must not count as a user's.
+_DATA: Any = Tensor.data
+raw_data = _DATA.__get__
+
+# A Master holds its weight, so the id stays unique.
+_by_param: weakref.WeakValueDictionary[int, Master] = weakref.WeakValueDictionary()
+
+
+class Layout(NamedTuple):
+    """How a master's gradient lies in a flat buffer. `length` includes the padding that follows it."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    length: int
+    padding: int
+    device: torch.device
+
+
+class Master:
+    """A 16-bit `param` and the fp32 `value` that optimizers update in its place.
+
+    An in-place write to the weight raises its version. A write through `.data` does not, so taking `.data`
+    leaves a snapshot here, which `catch_up` compares with the weight.
+    """
+
+    def __init__(self, param: Tensor, value: Tensor, exact: bool) -> None:
+        self.param, self.value = param, value
+        # Checkpoints carry the master's full precision. apex's carry the rounded weight.
+        self.exact = exact
+        self.version = param._version
+        # Collectives do not raise the version either, and ranks often broadcast weights before the first step.
+        # This one snapshot of the whole model waits on the host, or the GPU's allocator would keep room for it.
+        self.snapshot: Tensor | None = raw_data(param).to("cpu" if param.is_cuda else param.device, copy=True)
+        self.aliases: list[weakref.ref[Tensor]] = []
+        # The stashes of the optimizers that update it, and whether there has been more than one.
+        self.owners: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.shared = False
+        self.layout = _layout(value)
+        # Its gradient has been added to since the last step.
+        self.has_new_grad = False
+        _by_param[id(param)] = self
+        _watch_writes()
+
+    def expose(self, alias: Tensor) -> None:
+        """Someone holds `alias`, through which the weight can change unseen for as long as it lives."""
+        if self.snapshot is None:
+            if self.param._version != self.version:
+                self.catch_up()
+            self.snapshot = raw_data(self.param).clone()
+        self.aliases = [ref for ref in self.aliases if ref() is not None] + [weakref.ref(alias)]
+
+    def catch_up(self) -> None:
+        """Take over the elements of the weight that were written, and keep full precision in the others."""
+        weight, value, snapshot = raw_data(self.param), self.value.detach(), self.snapshot
+        if value.shape != weight.shape:
+            self.value.grad = None
+            self.value.data = weight.to(torch.float32, copy=True)
+        else:
+            if value.device != weight.device or value.stride() != weight.stride():
+                self.value.grad = None
+                self.value.data = value = torch.empty_like(weight, dtype=torch.float32).copy_(value)
+            unchanged = weight == value.to(weight.dtype)
+            if snapshot is not None and snapshot.shape == weight.shape:
+                unchanged |= weight == snapshot.to(weight)
+            value.copy_(torch.where(unchanged, value, weight.float()))
+        self.layout = _layout(self.value)
+        self._mark_current()
+
+    def load(self, source: Tensor) -> None:
+        """The weight has just been loaded from `source`."""
+        if source.shape != self.param.shape:
+            return
+        if self.exact and source.shape == self.value.shape:
+            self.value.detach().copy_(source.detach())
+            self._mark_current()
+        else:
+            self.snapshot = None
+            self.catch_up()
+
+    def _mark_current(self) -> None:
+        self.version = self.param._version
+        self.aliases = [ref for ref in self.aliases if ref() is not None]
+        self.snapshot = raw_data(self.param).clone() if self.aliases else None
+
+
+def _layout(value: Tensor) -> Layout:
+    # CUDA's multi-tensor kernels load four elements at a time, from aligned addresses.
+    padding = -value.numel() % 4
+    return Layout(tuple(value.shape), value.stride(), value.numel() + padding, padding, value.device)
+
+
+def find(param: Tensor) -> Master | None:
+    return _by_param.get(id(param))
+
+
+def obtain(param: Tensor, exact: bool, value: Tensor | None = None) -> Master:
+    """The weight's master, which all of its optimizers share. A new one starts from `value`, or from the weight."""
+    existing = find(param)
+    if existing is not None:
+        return existing
+    value = raw_data(param).float() if value is None else value
+    return Master(param, value.requires_grad_(), exact)
+
+
+def catch_up(masters: Sequence[Master]) -> None:
+    for master in masters:
+        if master.snapshot is not None or master.param._version != master.version:
+            master.catch_up()
+
+
+def copy_to_model(masters: Sequence[Master]) -> None:
+    # The weights keep their versions, as in apex: scripts step one network between another's forward and backward.
+    # CUDA's foreach kernels raise the version of whatever they write, so they are given aliases with their own.
+    with untracked():
+        copy_each([raw_data(master.param) for master in masters], [master.value for master in masters])
+    for master in masters:
+        if master.snapshot is not None:
+            master.snapshot = raw_data(master.param).clone()
+
+
+def full_precision(tensor: Tensor) -> Tensor:
+    """A new fp32 tensor with the best value known for a 16-bit weight or buffer."""
+    master = find(tensor)
+    if master is None or not master.exact:
+        return raw_data(tensor).float()
+    catch_up([master])
+    return master.value.detach().clone()
+
+
+def _watch_writes() -> None:
+    """Let `.data`, loads and `model.zero_grad()` reach the masters."""
+    patches = installation.patches
+    if not patches.claim("master weights"):
+        return
+
+    def get_data(param: Tensor) -> Tensor:
+        alias: Tensor = raw_data(param)
+        master = _by_param.get(id(param))
+        if master is not None:
+            master.expose(alias)
+        return alias
+
+    def set_data(param: Tensor, value: Tensor) -> None:
+        master = _by_param.get(id(param))
+        if master is not None:
+            master.expose(value)
+        _DATA.__set__(param, value)
+
+    load = torch.nn.Module._load_from_state_dict
+
+    def load_from_state_dict(module: torch.nn.Module, state: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
+        load(module, state, prefix, *args, **kwargs)
+        for name, param in module._parameters.items():
+            master, source = None if param is None else find(param), state.get(prefix + name)
+            if master is not None and isinstance(source, Tensor) and master.param.dtype in NARROW:
+                master.load(source)
+
+    zero = torch.nn.Module.zero_grad
+
+    def zero_grad(module: torch.nn.Module, *args: Any, **kwargs: Any) -> None:
+        zero(module, *args, **kwargs)
+        for master in map(find, module.parameters()):
+            if master is not None and master.value.grad is not None:
+                master.value.grad = None if master.param.grad is None else master.value.grad.zero_()
+
+    patches.set(torch.nn.Module, "zero_grad", imitate(zero_grad, zero))
+    patches.set(torch.nn.Parameter, "data", property(get_data, set_data))
+    patches.set(torch.nn.Module, "_load_from_state_dict", imitate(load_from_state_dict, load))

@@ -1,0 +1,78 @@
+"""Unscaling gradients and checking them for overflow, in few launches and with no read-back."""
+
+from __future__ import annotations
+
+import functools
+from typing import Iterable, Union
+
+import torch
+from torch import Tensor
+
+from ..base.compat import has_fused_unscale, multiply_each, suits_foreach
+
+# A loss scale is a tensor while it lives on the device.
+Scale = Union[float, Tensor]
+
+
+class OverflowCheck:
+    """Collects, on each device, whether a gradient was not finite."""
+
+    def __init__(self) -> None:
+        self.flags: dict[torch.device, Tensor] = {}
+
+    def flag(self, device: torch.device) -> Tensor:
+        if device not in self.flags:
+            self.flags[device] = torch.zeros((), dtype=torch.float32, device=device)
+        return self.flags[device]
+
+    def found(self) -> bool:
+        """The one host sync of a step."""
+        flags = list(self.flags.values())
+        if len(flags) > 1:
+            flags = [torch.stack([flag.to(flags[0].device) for flag in flags]).sum()]
+        return bool(flags) and flags[0].item() != 0
+
+
+@functools.lru_cache(maxsize=2)
+def constant(value: float, device: torch.device) -> Tensor:
+    """The scale and its inverse. They seldom change, and an op builds a tensor of a Python number each time."""
+    return torch.full((), value, dtype=torch.float32, device=device)
+
+
+def unscale(grads: Iterable[Tensor | None], scale: Scale, check: OverflowCheck | None) -> None:
+    """Divide gradients by `scale` in place. Call it with autograd off."""
+    if check is None and not isinstance(scale, Tensor) and scale == 1:
+        return
+    for (device, dtype), group in _grouped(grads).items():
+        if check is not None and has_fused_unscale(device, dtype) and suits_foreach(group):
+            inverse = scale.reciprocal().to(device) if isinstance(scale, Tensor) else constant(1 / scale, device)
+            torch._amp_foreach_non_finite_check_and_unscale_(group, check.flag(device), inverse)
+            continue
+        if check is not None:
+            # Times zero, a finite number gives 0, and any other NaN.
+            totals = [(grad.float() if dtype is torch.float16 else grad).mul(0).sum().float() for grad in group]
+            check.flag(device).add_(torch.isnan(torch.stack(totals).sum()).float())
+        multiply_each(group, 1 / float(scale))
+
+
+def rescale(grads: Iterable[Tensor | None], factor: float) -> None:
+    if factor != 1:
+        for group in _grouped(grads).values():
+            multiply_each(group, factor)
+
+
+def _grouped(grads: Iterable[Tensor | None]) -> dict[tuple[torch.device, torch.dtype], list[Tensor]]:
+    groups: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
+    device = dtype = None
+    group: list[Tensor] = []
+    for grad in grads:
+        if grad is None:
+            continue
+        if grad.dtype is not dtype or grad.device != device:
+            device, dtype = grad.device, grad.dtype
+            group = groups.setdefault((device, dtype), [])
+        group.append(grad._values() if grad.is_sparse else grad)
+    for device, dtype in [key for key in groups if not key[1].is_floating_point]:
+        parts = [torch.view_as_real(grad) for grad in groups.pop((device, dtype))]
+        groups.setdefault((device, parts[0].dtype), []).extend(parts)
+    return groups

@@ -1,0 +1,1 @@
+"""Unasked advice on settings that cannot work, and on overflows that last."""

@@ -1,0 +1,1 @@
+"""`explain`: whether mixed precision speeds a step up, and if not, why."""

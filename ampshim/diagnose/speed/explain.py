@@ -1,0 +1,140 @@
+"""`ampshim.explain`, for a model, a step function or a whole script."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Mapping
+from typing import Any, Callable
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from ...core import hardware
+from ...core.base.containers import tensors_in
+from ...core.base.state import installation, run
+from ...core.casts import weight_cache
+from ...core.training.attaching import stash_of
+from ...patching import Patches
+from .causes import Explanation, judge
+from .recording import Recorder, Recording
+from .snapshot import all_training_state, preserved
+
+
+class NothingMeasured(RuntimeError):
+    pass
+
+
+class _Enough(BaseException):
+    """Ends a watched script. It is no Exception, so that the script's own handlers let it by."""
+
+
+def explain(
+    subject: Any, batch: Any, *, model: Any, optimizer: Any, steps: int, device: hardware.Device | None
+) -> Explanation:
+    _check_steps(steps)
+    if isinstance(subject, torch.nn.Module):
+        model, step, state = subject, _step_of(subject, batch, optimizer), [subject, optimizer, batch]
+    elif callable(subject):
+        step = subject if batch is None else lambda: subject(batch)
+        state = [model, optimizer, batch, *all_training_state()]
+    else:
+        raise TypeError(f"explain takes a model and a batch, or a function that runs one step, not {subject!r}.")
+    quiet = Patches()
+    quiet.set(installation, "on_verdict", [])
+    quiet.set(run, "verbosity", 0)
+    try:
+        with preserved(state), torch.enable_grad():
+            recording = _record(step, _device_of([model] if model is not None else state), steps)
+            recording.roots += [] if model is None else [model]
+            return _judge(recording, device)
+    finally:
+        quiet.undo()
+        weight_cache.clear()
+
+
+def explain_script(start: Callable[[], None], steps: int) -> Explanation:
+    """Run a script until enough optimizer steps have gone by."""
+    _check_steps(steps)
+    watched: list[tuple[Any, Recorder]] = []
+
+    def after_step(optimizer: Any, args: Any, kwargs: Any) -> None:
+        if not watched:
+            watched.append((optimizer, Recorder(optimizer.param_groups[0]["params"][0].device, steps)))
+        # With several optimizers, one round of the first is a step.
+        if optimizer is watched[0][0] and not watched[0][1].tick():
+            raise _Enough
+
+    hook = register_optimizer_step_post_hook(after_step)
+    try:
+        start()
+    except _Enough:
+        pass
+    except SystemExit as exit:
+        if exit.code:
+            raise
+    finally:
+        hook.remove()
+        for _, recorder in watched:
+            recorder.close()
+    if not watched or not watched[0][1].recording.clocked:
+        raise NothingMeasured(
+            "The script ended before its third optimizer.step(), so there was nothing to measure. Give it arguments "
+            "under which it trains in this process, or call ampshim.explain(model, batch)."
+        )
+    return _judge(watched[0][1].recording, None)
+
+
+def _check_steps(steps: int) -> None:
+    if not isinstance(steps, int) or steps < 1:
+        raise ValueError(f"steps must be a whole number of 1 or more, not {steps!r}.")
+
+
+def _judge(recording: Recording, described: hardware.Device | None) -> Explanation:
+    if not all(recording.counted):
+        raise NothingMeasured("The step ran no torch ops. Pass a function that runs forward and backward once.")
+    return judge(recording, described or hardware.describe(recording.device), measured_on_it=described is None)
+
+
+def _record(step: Callable[[], Any], device: torch.device, steps: int) -> Recording:
+    step()  # to warm up
+    recorder = Recorder(device, steps)
+    try:
+        while recorder.tick():
+            step()
+    finally:
+        recorder.close()
+    return recorder.recording
+
+
+def _device_of(objects: list[Any]) -> torch.device:
+    models = [each for each in objects if isinstance(each, torch.nn.Module)]
+    return next((device for device in hardware.devices_of(models) if device.type == "cuda"), torch.device("cpu"))
+
+
+def _step_of(model: torch.nn.Module, batch: Any, optimizer: Any) -> Callable[[], None]:
+    if batch is None:
+        raise TypeError("explain(model, batch) needs a batch: a tensor, a tuple of arguments, or a dict of them.")
+    if any(map(torch.nn.parameter.is_lazy, model.parameters())):
+        raise ValueError("The model has lazy layers, which explain would initialize. Run one batch through it first.")
+    args, kwargs = ((), dict(batch)) if isinstance(batch, Mapping) else (_arguments(model, batch), {})
+
+    def step() -> None:
+        model.zero_grad()
+        outputs = [tensor for tensor in tensors_in(model(*args, **kwargs)) if tensor.requires_grad]
+        if outputs:
+            torch.stack([tensor.abs().float().mean() for tensor in outputs]).sum().backward()
+        # An optimizer under amp steps only after scale_loss, which a step function can show.
+        if optimizer is not None and stash_of(optimizer) is None:
+            optimizer.step()
+
+    return step
+
+
+def _arguments(model: torch.nn.Module, batch: Any) -> tuple[Any, ...]:
+    """A loader's (inputs, labels) gives its inputs alone, unless the model takes both."""
+    if type(batch) not in (tuple, list):
+        return (batch,)
+    parameters = inspect.signature(model.forward).parameters.values()
+    if any(parameter.kind is parameter.VAR_POSITIONAL for parameter in parameters):
+        return tuple(batch)
+    return tuple(batch[: len(parameters)])

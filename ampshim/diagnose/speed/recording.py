@@ -1,0 +1,111 @@
+"""Measuring training steps: some by the clock alone, and some op by op."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Callable
+
+import torch
+from torch.nn.modules import module as hooks
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+from ...core.base.containers import tensors_in
+from ...patching import Patches
+from .counting import Op, OpCounter, synchronize
+
+_SCHEDULER = Path("/proc/thread-self/schedstat")
+
+
+def clock() -> float:
+    """Seconds, without those in which this thread only waited for a core: a busy machine is no slow loader."""
+    queued = int(_SCHEDULER.read_text().split()[1]) / 1e9 if _SCHEDULER.exists() else 0.0
+    return time.perf_counter() - queued
+
+
+@dataclass
+class Recording:
+    device: torch.device
+    # For each step that was clocked: its seconds, and those of them that it spent waiting for data.
+    clocked: list[tuple[float, float]] = field(default_factory=list)
+    # For each step that was counted: its ops, labelled with the module in whose forward they ran.
+    counted: list[list[Op]] = field(default_factory=list)
+    # The outermost modules that were called, and for each module the shape of its first input.
+    roots: list[torch.nn.Module] = field(default_factory=list)
+    inputs: dict[int, tuple[int, ...]] = field(default_factory=dict)
+
+
+class Recorder:
+    """Call `tick` between steps. Counting slows a step down, so the steps that are clocked are not counted."""
+
+    def __init__(self, device: torch.device, steps: int) -> None:
+        self.recording = Recording(device)
+        self._plan = ["count", "clock", "count", *["clock"] * (steps - 1)]
+        self._patches, self._step_patches = Patches(), Patches()
+        self._counter: OpCounter | None = None
+        self._started: tuple[float, float] | None = None
+        self._loading = self._loading_busy = 0.0
+        self._stack: list[torch.nn.Module] = []
+        self._patches.wrap(_BaseDataLoaderIter, "__next__", self._load)
+
+    def tick(self) -> bool:
+        """End the step under way, and start the next. Returns whether more are wanted."""
+        synchronize(self.recording.device)
+        if self._counter is not None:
+            self.recording.counted.append(self._counter.ops)
+        elif self._started is not None:
+            wall, busy = clock() - self._started[0], time.process_time() - self._started[1]
+            # Time in which the process did nothing is a wait too: for a disk, a network or a queue.
+            idle = max(0.0, (wall - self._loading) - (busy - self._loading_busy))
+            self.recording.clocked.append((wall, self._loading + idle))
+        self._step_patches.undo()
+        self._counter = self._started = None
+        if not self._plan:
+            return False
+        if self._plan.pop(0) == "count":
+            self._start_counting()
+        else:
+            self._loading = self._loading_busy = 0.0
+            self._started = clock(), time.process_time()
+        return True
+
+    def close(self) -> None:
+        self._step_patches.undo()
+        self._patches.undo()
+
+    def _start_counting(self) -> None:
+        self._counter = counter = OpCounter(self.recording.device, timed=True)
+        self._stack.clear()
+        self._step_patches.on_undo(hooks.register_module_forward_pre_hook(self._enter).remove)
+        self._step_patches.on_undo(hooks.register_module_forward_hook(self._leave, always_call=True).remove)
+        counter.__enter__()
+        self._step_patches.on_undo(lambda: counter.__exit__(None, None, None))
+
+    def _enter(self, module: torch.nn.Module, args: Any) -> None:
+        if not self._stack and not any(module is root for root in self.recording.roots):
+            self.recording.roots.append(module)
+        for tensor in tensors_in(args)[:1]:
+            self.recording.inputs[id(module)] = tuple(tensor.shape)
+        self._stack.append(module)
+        self._label()
+
+    def _leave(self, module: torch.nn.Module, args: Any, result: Any) -> None:
+        del self._stack[-1:]
+        self._label()
+
+    def _label(self) -> None:
+        if self._counter is not None:
+            self._counter.label = self._stack[-1] if self._stack else None
+
+    def _load(self, call: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
+        counter, start, busy = self._counter, clock(), time.process_time()
+        if counter is not None:
+            counter.paused = True
+        try:
+            return call(*args, **kwargs)
+        finally:
+            self._loading += clock() - start
+            self._loading_busy += time.process_time() - busy
+            if counter is not None:
+                counter.paused = False

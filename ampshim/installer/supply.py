@@ -1,0 +1,128 @@
+"""Putting the built-in modules in the place of those that the installed apex lacks, or cannot run."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import sys
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+from .. import builtin
+from ..core.base.compat import OLDEST_FOR_BUILTIN, TORCH, has_gpu
+from ..core.base.messages import log
+from ..core.torch_patches.table import Fix
+from ..patching import Patches
+from ..repair.imports import import_apex
+from .detection import Apex, find_apex, loaded_modules
+from .finders import Absent, Metadata
+
+_BUILTIN = "ampshim.builtin."
+_OWN_FILE = builtin.__file__
+_OTHERS = ("multi_tensor_apply", "fp16_utils", "normalization", "optimizers", "parallel")
+_EXTENSIONS = {"optimizers": "amp_C", "normalization": "fused_layer_norm_cuda", "parallel": "apex_C"}
+
+
+def provide_amp(patches: Patches, apex: Apex) -> str:
+    """Make `apex.amp` the built-in one. Returns a remark for the status if the rest of apex had to go too."""
+    from ..builtin._engine import engine
+
+    engine.prepare(patches)
+    old = sys.modules.get("apex.amp")
+    _forget(patches, [name for name in loaded_modules() if not apex.is_real or name.split(".")[1:2] == ["amp"]])
+    amp, remark = _alias(patches, "amp"), ""
+    if apex.is_real:
+        try:
+            import_apex(patches, keep=False)
+        except Exception as error:
+            remark = f"; the installed apex does not import ({type(error).__name__}: {error}), so all of it is replaced"
+            log.warning("ampshim: %s.", remark[2:])
+    if "apex" not in sys.modules:
+        package = importlib.util.module_from_spec(ModuleSpec("apex", None, origin="ampshim", is_package=True))
+        package.__doc__, package.__file__ = "apex, as supplied by ampshim.", _OWN_FILE
+        patches.set(sys.modules, "apex", package)
+    patches.set(sys.modules["apex"], "amp", amp)
+    if old is not None:
+        _redirect(patches, old, amp, [name for name in amp.__all__ if hasattr(old, name)], (old, amp))
+    return remark
+
+
+def answer_probes(patches: Patches) -> None:
+    patches.append(sys.meta_path, Metadata())
+    patches.append(sys.meta_path, Absent())
+
+
+def _provide_the_rest(patches: Patches) -> None:
+    package = sys.modules["apex"]
+    real = None if package.__file__ == _OWN_FILE else find_apex()
+    for name in _OTHERS:
+        if real is None or not real.has(name):
+            patches.set(package, name, _alias(patches, name))
+        elif name in _EXTENSIONS:
+            _complete(patches, name)
+
+
+def _complete(patches: Patches, name: str) -> None:
+    """Replace the classes of a real module if its extension is missing. Otherwise add only those that it lacks."""
+    theirs, ours = importlib.import_module(f"apex.{name}"), importlib.import_module(_BUILTIN + name)
+    # apex.parallel has a fallback in Python, but that needs CUDA streams.
+    usable = extension_error(_EXTENSIONS[name]) is None or (name == "parallel" and has_gpu())
+    pairs = [(theirs, ours)]
+    for module_name, module in _submodules(name).items():
+        if module_name in sys.modules and module is not ours and not module_name.endswith(".LARC"):
+            pairs.append((sys.modules[module_name], module))
+    for real, supplied in pairs:
+        names = [each for each in supplied.__all__ if not isinstance(getattr(supplied, each), ModuleType)]
+        present = [] if usable else [each for each in names if hasattr(real, each)]
+        _redirect(patches, real, supplied, present)
+        for each in names:
+            if each in present or not hasattr(real, each):
+                patches.set(real, each, getattr(supplied, each))
+
+
+def extension_error(name: str) -> str | None:
+    """Why one of apex's compiled extensions does not load, or None if it does."""
+    try:
+        importlib.import_module(name)
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"
+    return None
+
+
+def _redirect(patches: Patches, old: Any, new: Any, names: list[str], *more: tuple[Any, Any]) -> None:
+    """Reach the scripts that imported these names before `install`. apex's own modules keep what they have."""
+    patches.rebind([*more, *((getattr(old, name), getattr(new, name)) for name in names)], spare=("apex",))
+
+
+def _alias(patches: Patches, name: str) -> Any:
+    """Enter a built-in package, with all inside it, in sys.modules under apex's name."""
+    package = importlib.import_module(_BUILTIN + name)
+    for alias, module in _submodules(name).items():
+        patches.set(sys.modules, alias, module)
+    return package
+
+
+def _submodules(name: str) -> dict[str, Any]:
+    found = {
+        "apex." + full[len(_BUILTIN) :]: module
+        for full, module in list(sys.modules.items())
+        if (full + ".").startswith(f"{_BUILTIN}{name}.")
+    }
+    for module in list(found.values()):
+        found.update({f"apex.{alias}": value for alias, value in getattr(module, "_ALIASES", {}).items()})
+    return found
+
+
+def _forget(patches: Patches, names: list[str]) -> None:
+    for name in names:
+        patches.remember(sys.modules, name)
+        del sys.modules[name]
+
+
+MODULES = Fix(
+    "modules",
+    "apex.optimizers, apex.normalization, apex.parallel or apex.fp16_utils is missing, or lacks its extension.",
+    _provide_the_rest,
+    needed=lambda: TORCH >= OLDEST_FOR_BUILTIN,
+)

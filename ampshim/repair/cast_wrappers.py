@@ -1,0 +1,69 @@
+"""Replacing the wrappers that apex puts around torch's functions at O1."""
+
+from __future__ import annotations
+
+from typing import Any, Callable
+
+import torch
+
+from ..core.base.containers import float_dtypes
+from ..core.base.imitation import lookup
+from ..core.casts import wrappers
+from ..core.casts.rule_table import RULES
+from ..patching import Patches
+from .apex_modules import amp, by_name
+
+_TARGETS = {"maybe_half": "float16", "maybe_float": "float32", "maybe_bfloat16": "bfloat16"}
+
+
+def apply(patches: Patches) -> None:
+    wrap = amp("wrap")
+    patches.wrap(wrap, "make_cast_wrapper", _for_decorator)
+    patches.wrap(wrap, "make_promote_wrapper", lambda _, __, args, kwargs: wrappers.to_widest(args[0]))
+    patches.wrap(wrap, "cached_cast", _factory(_cast))
+    patches.wrap(wrap, "promote", _factory(lambda function, _: wrappers.to_widest(function)))
+    patches.wrap(wrap, "sequence_promote", _factory(lambda function, _: wrappers.to_widest(function)))
+    patches.wrap(wrap, "promote_match_arg0", _factory(lambda function, _: wrappers.to_widest(function, in_place=True)))
+    patches.wrap(wrap, "err_if_any_half", _unless_in_place)
+    patches.wrap(wrap, "err_if_arg0_half", _unless_in_place)
+
+
+def _factory(make: Callable[[Any, dict[str, Any]], Any]) -> Callable[..., None]:
+    def install(call: Callable[..., None], _: Any, args: Any, kwargs: Any) -> None:
+        given = by_name(call, args, kwargs)
+        function = lookup(given["mod"], given["fn"])
+        if function is not None:
+            amp("utils").set_func_save(given["handle"], given["mod"], given["fn"], make(function, given))
+
+    return install
+
+
+def _cast(function: Any, given: dict[str, Any]) -> Any:
+    dtype = _target(given["cast_fn"])
+    torch_op = wrappers.is_torch_namespace(given["mod"])
+    sparse = torch_op and given["fn"] in RULES and RULES[given["fn"]].sparse
+    wrapper = wrappers.to_dtype(function, dtype, float64=True, torch_op=torch_op, sparse=sparse)
+    if not given["verbose"]:
+        return wrapper
+
+    def announce(*args: Any, **kwargs: Any) -> Any:
+        if given["handle"].is_active() and float_dtypes((*args, *kwargs.values())) - {dtype}:
+            print(f"{'Half->Float' if dtype is torch.float32 else 'Float->Half'} ({given['fn']})")
+        return wrapper(*args, **kwargs)
+
+    return announce
+
+
+def _for_decorator(call: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
+    return wrappers.to_dtype(args[0], _target(args[1]), float64=True)
+
+
+def _target(cast_function: Any) -> torch.dtype:
+    dtype: torch.dtype = getattr(torch, _TARGETS[getattr(cast_function, "func", cast_function).__name__])
+    return dtype
+
+
+def _unless_in_place(call: Callable[..., None], _: Any, args: Any, kwargs: Any) -> None:
+    """apex refuses `exp_` and its kind on 16 bits. They work, and round once. A ban by name stays."""
+    if not args[1].endswith("_"):
+        call(*args, **kwargs)

@@ -1,0 +1,32 @@
+"""O1's casts for nn.GRU, nn.LSTM and nn.RNN."""
+
+from __future__ import annotations
+
+from typing import Any, Callable
+
+from ..core.base.imitation import lookup
+from ..core.base.state import Region, run, thread
+from ..core.casts import rnn
+from ..patching import Patches
+from .apex_modules import amp, by_name
+
+
+def apply(patches: Patches) -> None:
+    patches.wrap(amp("wrap"), "new_rnn_cast", _install)
+
+
+def _install(call: Callable[..., None], _: Any, args: Any, kwargs: Any) -> None:
+    """apex wraps one of the two places where a kernel is looked up, and today's nn.RNN uses the other."""
+    given = by_name(call, args, kwargs)
+    for owner, key, name in rnn.entry_points():
+        if name == given["fn"].lower():
+            amp("utils").set_func_save(given["handle"], owner, key, _narrowing(name, lookup(owner, key)))
+
+
+def _narrowing(name: str, kernel: Callable[..., Any]) -> Callable[..., Any]:
+    def wrapper(*args: Any) -> Any:
+        if run.dtype is None or thread.region is not Region.NORMAL or not args[0].is_cuda:
+            return kernel(*args)
+        return kernel(*rnn.cast_arguments(name, args, run.dtype))
+
+    return wrapper
