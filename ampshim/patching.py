@@ -7,10 +7,15 @@ import inspect
 import sys
 from collections.abc import MutableMapping
 from types import CodeType, FunctionType, ModuleType
-from typing import Any, Callable, Hashable
+from typing import Any, Callable, Dict, Hashable, Sequence
 
 import wrapt
 import wrapt.importer
+
+# These are for a function that is wrapped, and for arguments that only pass through to it.
+Function = Callable[..., Any]
+Args = Sequence[Any]
+Kwargs = Dict[str, Any]
 
 _MISSING: Any = object()
 

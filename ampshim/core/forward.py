@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from ..patching import Patches
-from . import state_dicts
 from .base.compat import in_backward, is_compiling
 from .base.containers import map_nested
 from .base.imitation import imitate
 from .base.state import Region, installation, run, thread
 from .casts.regions import follow_level
 from .casts.weight_cache import convert
+from .training import saved_copies
 
 _DESCRIPTIVE = ("__name__", "__qualname__", "__code__", "__globals__", "__closure__", "__defaults__", "__annotations__")
 
@@ -47,8 +47,8 @@ class CastForward:
             # A backward pass has its caller's settings, which are not this thread's own to save and restore.
             if thread.epoch != run.epoch and not in_backward():
                 follow_level()
-            if state_dicts.loans:
-                state_dicts.settle_loans()
+            if saved_copies.watched:
+                saved_copies.pass_on_writes()
             if thread.region is Region.FP32 and inputs is not None:
                 inputs = torch.float32
         if inputs is not None:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Mapping, MutableMapping
+from typing import Any, Callable, Mapping
 
+from ..core.base.protocols import State
 from ..core.training import scalers
 from ..patching import Patches
 from .apex_modules import amp, amp_state, wrap_public
@@ -26,9 +27,9 @@ def _update_scale(call: Callable[..., Any], scaler: Any, args: Any, kwargs: Any)
     return skip
 
 
-def state_dict(destination: MutableMapping[str, Any] | None = None) -> MutableMapping[str, Any]:
+def state_dict(destination: State | None = None) -> State:
     return scalers.save(amp_state(), destination)
 
 
-def load_state_dict(state_dict: Mapping[str, Any]) -> None:
+def load_state_dict(state_dict: Mapping[str, State]) -> None:
     scalers.load(amp_state(), state_dict)

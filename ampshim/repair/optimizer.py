@@ -43,9 +43,9 @@ def _initialize(call: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any
     call(**{**given, "optimizers": None})
     for optimizer in optimizers:
         # As in apex, masters are made at first use, from the rounded weights.
-        stash = attaching.attach(optimizer, keeps_masters=bool(options.master_weights), exact=False)
+        cycle = attaching.attach(optimizer, keeps_masters=bool(options.master_weights), exact=False)
         if options.cast_model_type and not options.master_weights:
-            attaching.match_state_to_weights(stash.optimizer)
+            attaching.match_state_to_weights(cycle.weights.optimizer)
     return arguments.result(given["models"], given["optimizers"])
 
 

@@ -37,9 +37,9 @@ _amp_state = AmpState()
 
 def master_params(optimizer: Any) -> Iterator[Tensor]:
     """The tensors that the optimizer updates: the fp32 masters at O2, and otherwise the model's weights."""
-    stash = attaching.stash_of(optimizer)
-    if stash is not None:
-        stash.refresh()
+    cycle = attaching.cycle_of(optimizer)
+    if cycle is not None:
+        cycle.weights.refresh()
     for group in optimizer.param_groups:
         yield from group["params"]
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Mapping, MutableMapping
+from typing import Any, Mapping
 
 import torch
 
@@ -10,6 +10,7 @@ from ...core import hardware, state_dicts
 from ...core.base import arguments
 from ...core.base.compat import NARROW
 from ...core.base.messages import say, world_size
+from ...core.base.protocols import State
 from ...core.base.state import installation, run
 from ...core.forward import cast_forward, own_forward
 from ...core.training import attaching, masters, scalers
@@ -122,18 +123,18 @@ def _prepare(
             state_dicts.hook(model)
         cast_forward(model, own_forward(model), dtype, outputs or (dtype and torch.float32))
     for optimizer in optimizers:
-        stash = attaching.attach(optimizer, keeps_masters=bool(options.master_weights), exact=True)
-        stash.refresh(originals)
+        trained = attaching.attach(optimizer, keeps_masters=bool(options.master_weights), exact=True).weights
+        trained.refresh(originals)
         if dtype is not None and not options.master_weights:
-            attaching.match_state_to_weights(stash.optimizer)
+            attaching.match_state_to_weights(trained.optimizer)
 
 
-def state_dict(destination: MutableMapping[str, Any] | None = None) -> MutableMapping[str, Any]:
+def state_dict(destination: State | None = None) -> State:
     """The loss scalers' state, in apex's format."""
     return scalers.save(_amp_state, destination)
 
 
-def load_state_dict(state_dict: Mapping[str, Any]) -> None:
+def load_state_dict(state_dict: Mapping[str, State]) -> None:
     """Restore what `state_dict` returned, here or under apex."""
     unscaled = run.dtype is torch.bfloat16 and not any(each.dynamic for each in getattr(_amp_state, "loss_scalers", ()))
     scalers.load(_amp_state, state_dict, keep_scale=unscaled)

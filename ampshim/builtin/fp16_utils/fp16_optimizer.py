@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from ...core.base.protocols import Closure, Optimizer, State
 from ...core.training import attaching, masters
-from ...core.training.cycle import judge
-from ...core.training.ranks import is_local
-from ...core.training.unscaling import OverflowCheck
+from ...core.training.cycle import Cycle, Verdict
+from ...core.training.ranks import is_reduced
+from ...core.training.scalers import HostScaler
 from .._engine.optimizer_wrapper import OptimizerWrapper
 from ..amp.scaler import LossScaler
 
@@ -20,7 +21,7 @@ class FP16_Optimizer(OptimizerWrapper):
 
     def __init__(
         self,
-        init_optimizer: Any,
+        init_optimizer: Optimizer,
         static_loss_scale: float = 1.0,
         dynamic_loss_scale: bool = False,
         dynamic_loss_args: dict[str, Any] | None = None,
@@ -33,8 +34,20 @@ class FP16_Optimizer(OptimizerWrapper):
             self.loss_scaler = LossScaler(static_loss_scale)
         # Whether the last backward pass overflowed. Scripts read it after the step, to hold their scheduler back.
         self.overflow = False
-        self._stash = attaching.attach(init_optimizer, keeps_masters=True, exact=False)
-        self._stash.refresh()
+        self._attach()
+
+    def __setstate__(self, state: State) -> None:
+        vars(self).update(state)
+        vars(self).pop("_stash", None)
+        self._attach()
+
+    def __getstate__(self) -> State:
+        return {name: value for name, value in vars(self).items() if name not in ("_cycle", "_weights")}
+
+    def _attach(self) -> None:
+        self._cycle = attaching.attach(self.optimizer, keeps_masters=True, exact=False)
+        self._weights = self._cycle.weights
+        self._weights.refresh()
 
     @property
     def loss_scale(self) -> float:
@@ -46,62 +59,63 @@ class FP16_Optimizer(OptimizerWrapper):
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith(("fp16_", "fp32_", "all_fp")):
-            return getattr(self._stash, name)
+            return getattr(vars(self.optimizer)["_amp_stash"], name)
         raise AttributeError(f"'FP16_Optimizer' object has no attribute {name!r}")
 
     def zero_grad(self, set_grads_to_None: bool = False) -> None:
-        for tensor in self._stash.weights():
+        for tensor in self._weights.in_model():
             if tensor.grad is not None:
                 tensor.grad = None if set_grads_to_None else tensor.grad.detach().zero_()
-        for master in self._stash.masters:
+        for master in self._weights.masters:
             master.value.grad = None
 
     def backward(self, loss: Tensor, update_master_grads: bool = True, retain_graph: bool = False) -> None:
-        self._stash.scaler = self.loss_scaler
-        self._stash.before_backward(self.loss_scale, delayed=not update_master_grads, taken=None)
-        (loss.float() * self.loss_scale).backward(retain_graph=retain_graph)
-        if update_master_grads and not is_local([self._stash]):
+        scaler = HostScaler(self.loss_scaler, 0)
+        self._cycle.open(scaler, self.loss_scale, delayed=not update_master_grads)
+        try:
+            (loss.float() * self.loss_scale).backward(retain_graph=retain_graph)
+        finally:
+            self._cycle.close()
+        if update_master_grads and is_reduced([self._cycle]):
             self.update_master_grads()
 
     def update_master_grads(self) -> None:
-        if self._stash.params_have_scaled_gradients:
-            check = OverflowCheck() if self.loss_scaler.dynamic else None
-            self._stash.after_backward(check)
-            judge(self.loss_scaler, 0, [self._stash], check, None)
-            self.overflow = self._stash.overflow is not None
+        if self._cycle.is_scaled:
+            Cycle.settle([self._cycle], HostScaler(self.loss_scaler, 0))
+            self.overflow = self._cycle.verdict is Verdict.OVERFLOW
 
-    def clip_master_grads(self, max_norm: float, norm_type: float = 2) -> Any:
+    def clip_master_grads(self, max_norm: float, norm_type: float = 2) -> Tensor | int:
         """Returns the norm before clipping, or -1 after an overflow."""
         self.update_master_grads()
         params = [param for group in self.param_groups for param in group["params"]]
         return -1 if self.overflow else torch.nn.utils.clip_grad_norm_(params, max_norm, norm_type)
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+    def step(self, closure: Closure | None = None) -> Any:
         self.update_master_grads()
         return self.optimizer.step() if closure is None else self.optimizer.step(closure)
 
-    def inspect_master_grad_data(self) -> list[list[Any]] | None:
+    def inspect_master_grad_data(self) -> list[list[Tensor | None]] | None:
         return None if self.overflow else [[param.grad for param in group["params"]] for group in self.param_groups]
 
-    def state_dict(self) -> dict[str, Any]:
-        masters.catch_up(self._stash.masters)
+    def state_dict(self) -> State:
+        masters.catch_up(self._weights.masters)
         return {
             "loss_scaler": self.loss_scaler,
             "dynamic_loss_scale": self.dynamic_loss_scale,
             "overflow": self.overflow,
             "first_closure_call_this_step": True,
             "optimizer_state_dict": self.optimizer.state_dict(),
-            "fp32_from_fp16": self._stash.fp32_from_fp16_groups,
+            "fp32_from_fp16": self.fp32_from_fp16_groups,
         }
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+    def load_state_dict(self, state_dict: State) -> None:
         saved = [value for group in state_dict["fp32_from_fp16"] for value in group]
-        if [value.shape for value in saved] != [master.value.shape for master in self._stash.masters]:
+        if [value.shape for value in saved] != [master.value.shape for master in self._weights.masters]:
             raise ValueError("The checkpoint's masters differ from this optimizer's. Build the same model and groups.")
         self.optimizer.load_state_dict(state_dict["optimizer_state_dict"])
         self.loss_scaler, self.dynamic_loss_scale = state_dict["loss_scaler"], state_dict["dynamic_loss_scale"]
         self.overflow = state_dict["overflow"]
-        masters.catch_up(self._stash.masters)
-        for master, value in zip(self._stash.masters, saved):
+        masters.catch_up(self._weights.masters)
+        for master, value in zip(self._weights.masters, saved):
             master.value.detach().copy_(value.detach())
-        masters.copy_to_model(self._stash.masters)
+        masters.copy_to_model(self._weights.masters)

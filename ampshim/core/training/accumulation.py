@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Sequence
+from typing import List, Sequence, Tuple
 
 import torch
 from torch import Tensor
 
 from ..base.compat import NARROW, add_each, copy_each
 from ..base.messages import world_size
+from ..base.protocols import Scale
 from .masters import Master
-from .unscaling import OverflowCheck, Scale, rescale, unscale
+from .unscaling import OverflowCheck, rescale, unscale
+
+# Each weight stands with the gradient that it had before a pass.
+SetAside = List[Tuple[Tensor, Tensor]]
 
 # Small gradients share a flat buffer of at most this many elements, and a larger one is allocated alone. CUDA's
 # allocator can then use the blocks that the backward pass has just freed, and need not reserve more.
@@ -20,95 +24,76 @@ _MOST_SHARED = 2**18
 _MOST_SCRATCH = 2**24
 
 
-class DirectGrads:
-    """The gradients of the weights that the optimizer updates itself."""
+def prepare_direct(
+    params: Sequence[Tensor], carried: Scale | None, scale: Scale, *, delayed: bool, overflowed: bool
+) -> SetAside:
+    """Get the gradients of weights that have no master, which carry the scale `carried` or none, ready for a pass.
 
-    def __init__(self) -> None:
-        self.params: Sequence[Tensor] = ()
-        # The scale that the gradients carry now. None once they are unscaled.
-        self.scale: Scale | None = None
-        self._aside: list[tuple[Tensor, Tensor]] = []
-
-    def prepare(self, params: Sequence[Tensor], scale: Scale, *, delayed: bool, spoiled: bool) -> None:
-        """Make room for gradients that carry `scale`. `spoiled` ones have overflowed, and must not count twice."""
-        carried, self.scale, self.params = self.scale, scale, params
-        holders = [param for param in params if param.grad is not None]
-        if not holders:
-            return
-        grads: list[Tensor] = [param.grad for param in holders]  # type: ignore[misc]
-        # Scaling up what is there needs no second copy, and lets DDP reduce the sum. Otherwise it has to be exact.
-        exact = math.frexp(scale)[0] == 0.5 and (scale == 1 or all(grad.dtype not in NARROW for grad in grads))
-        if carried is not None or delayed or (not spoiled and (exact or world_size() > 1)):
-            with torch.no_grad():
-                rescale(grads, float(scale) / (1 if carried is None else float(carried)))
-            return
-        self._aside = list(zip(holders, grads))
-        for param in holders:
-            param.grad = None
-
-    def finish(self, check: OverflowCheck | None) -> None:
-        assert self.scale is not None
-        unscale([param.grad for param in self.params], self.scale, check)
-        for param, earlier in self._aside:
-            param.grad = earlier if param.grad is None else _add(param.grad, earlier)
-        self.scale, self._aside = None, []
-
-    def discard(self) -> None:
-        self._aside = []
+    They are either brought to the pass's scale, or set aside, to be added back by `unscale_direct`.
+    """
+    held = [(param, param.grad) for param in params if param.grad is not None]
+    if not held:
+        return []
+    # Scaling up what is there needs no second copy, and lets DDP reduce the sum. It is done where it is exact or
+    # needed, but not after an overflow, which this pass's check would count a second time.
+    exact = math.frexp(scale)[0] == 0.5 and (scale == 1 or all(grad.dtype not in NARROW for _, grad in held))
+    if carried is not None or delayed or (not overflowed and (exact or world_size() > 1)):
+        with torch.no_grad():
+            rescale([grad for _, grad in held], float(scale) / (1 if carried is None else float(carried)))
+        return []
+    for param, _ in held:
+        param.grad = None
+    return held
 
 
-class MasterGrads:
-    """The gradients of 16-bit weights. They stay scaled, and are added, unscaled, to those of the masters."""
+def unscale_direct(params: Sequence[Tensor], scale: Scale, check: OverflowCheck | None, aside: SetAside) -> None:
+    unscale([param.grad for param in params], scale, check)
+    for param, earlier in aside:
+        param.grad = earlier if param.grad is None else _add(param.grad, earlier)
 
-    def __init__(self) -> None:
-        self.masters: Sequence[Master] = ()
-        # The scale of 16-bit gradients that have yet to reach the masters.
-        self.scale: Scale | None = None
 
-    def prepare(self, masters: Sequence[Master], scale: Scale) -> None:
-        carried, self.scale, self.masters = self.scale, scale, masters
-        if carried is None:
-            for master in masters:
-                if master.value.grad is not None and (not master.has_new_grad or master.param.grad is None):
-                    master.value.grad = None
-                master.param.grad = None
+def prepare_masters(masters: Sequence[Master], carried: Scale | None, scale: Scale) -> None:
+    """Clear the 16-bit gradients for a pass. If they carry a scale that their masters have yet to get, they stay."""
+    if carried is not None:
+        with torch.no_grad():
+            rescale([master.param.grad for master in masters], float(scale) / float(carried))
+        return
+    for master in masters:
+        if master.value.grad is not None and (not master.has_new_grad or master.param.grad is None):
+            master.value.grad = None
+        master.param.grad = None
+
+
+def add_to_masters(masters: Sequence[Master], scale: Scale, check: OverflowCheck | None) -> None:
+    """Add the 16-bit gradients, unscaled, to those of the masters. The 16-bit ones stay scaled, as in apex."""
+    dense, grads, devices = [], [], []
+    for master in masters:
+        grad = master.param.grad
+        if grad is None:
+            # This pass missed the weight. With no gradient there, `drop_discarded` would drop the master's.
+            if master.has_new_grad and master.value.grad is not None:
+                master.param.grad = _scaled_copy(master.value.grad, scale, master.param.dtype)
+            continue
+        master.has_new_grad = True
+        if grad.is_sparse:
+            value, fresh = master.value, grad.to(torch.float32, copy=True)
+            unscale([fresh], scale, check)
+            value.grad = fresh if value.grad is None else _add(value.grad, fresh)
         else:
-            with torch.no_grad():
-                rescale([master.param.grad for master in masters], float(scale) / float(carried))
-
-    def finish(self, check: OverflowCheck | None) -> None:
-        scale, self.scale = self.scale, None
-        assert scale is not None
-        dense, grads, devices = [], [], []
-        for master in self.masters:
-            grad = master.param.grad
-            if grad is None:
-                if master.has_new_grad and master.value.grad is not None:
-                    _restore_witness(master, scale)
-                continue
-            master.has_new_grad = True
-            if grad.is_sparse:
-                value, fresh = master.value, grad.to(torch.float32, copy=True)
-                unscale([fresh], scale, check)
-                value.grad = fresh if value.grad is None else _add(value.grad, fresh)
-            else:
-                dense.append(master)
-                grads.append(grad)
-                devices.append(master.layout.device)
-        if dense and devices.count(devices[0]) == len(devices):
-            _move(dense, grads, scale, check)
-            return
-        for device in dict.fromkeys(devices):
-            here = [index for index, each in enumerate(devices) if each == device]
-            _move([dense[index] for index in here], [grads[index] for index in here], scale, check)
+            dense.append(master)
+            grads.append(grad)
+            devices.append(master.layout.device)
+    if dense and devices.count(devices[0]) == len(devices):
+        _move(dense, grads, scale, check)
+        return
+    for device in dict.fromkeys(devices):
+        here = [index for index, each in enumerate(devices) if each == device]
+        _move([dense[index] for index in here], [grads[index] for index in here], scale, check)
 
 
-def _restore_witness(master: Master, scale: Scale) -> None:
-    """This pass did not reach the weight. Without a gradient on it, the master's would pass for discarded."""
-    total: Any = master.value.grad
-    limit = torch.finfo(master.param.dtype).max
-    scaled = total * scale if total.is_sparse else (total * scale).clamp(-limit, limit)
-    master.param.grad = scaled.to(master.param.dtype)
+def _scaled_copy(grad: Tensor, scale: Scale, dtype: torch.dtype) -> Tensor:
+    limit = torch.finfo(dtype).max
+    return (grad * scale if grad.is_sparse else (grad * scale).clamp(-limit, limit)).to(dtype)
 
 
 def _move(masters: list[Master], grads: list[Tensor], scale: Scale, check: OverflowCheck | None) -> None:
@@ -158,7 +143,7 @@ def _allocate(masters: list[Master]) -> tuple[list[Tensor], list[Tensor]]:
 
 
 def drop_discarded(masters: Sequence[Master]) -> None:
-    """Follow `param.grad = None`.
+    """Drop a master's gradient if the script has set that of its weight to None.
 
     A gradient of zeros says nothing: clipping the model's scaled gradients overflows their norm, and zeroes them all.
     """

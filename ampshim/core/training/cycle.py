@@ -1,39 +1,167 @@
-"""Turning an overflow check into a new loss scale and skipped steps."""
+"""The cycle that one optimizer's gradients go round. docs/development.md has a picture of it."""
 
 from __future__ import annotations
 
-from typing import Any, Sequence
+import enum
+import weakref
+from typing import Sequence
 
-import torch
+from torch import Tensor
 
-from ..base.state import installation
-from .stash import Stash
-from .unscaling import OverflowCheck
+from ..base.compat import untracked
+from ..base.protocols import Scale
+from . import accumulation
+from .masters import Master
+from .scalers import HostScaler, Scaler
+from .unscaling import OverflowCheck, unscale
+from .weights import Weights
 
-_SKIP_ON_DEVICE = tuple(getattr(torch.optim, name) for name in ("SGD", "Adam", "AdamW") if hasattr(torch.optim, name))
-
-
-def judge(scaler: Any, loss_id: int, stashes: Sequence[Stash], check: OverflowCheck | None, loss: Any) -> None:
-    """`scaler` is apex's LossScaler or the built-in one."""
-    overflowed = check is not None and check.found()
-    scaler.clear_overflow_state()
-    scaler._has_overflow = overflowed
-    if scaler.update_scale():
-        for stash in stashes:
-            stash.overflow = scaler, loss_id
-    for observer in installation.on_verdict:
-        observer(loss, scaler, overflowed)
+cycles: weakref.WeakSet[Cycle] = weakref.WeakSet()
 
 
-def can_skip_on_device(stashes: Sequence[Stash]) -> bool:
-    """Whether this pass's verdict can stay on the device, where torch's own fused optimizers read it."""
-    for stash in stashes:
-        if type(stash.optimizer) not in _SKIP_ON_DEVICE or len(stash.attached) > 1:
-            return False
-        if not stash.has_stepped or stash.stepping or stash.has_new_grads or stash.unchecked:
-            return False
-        if not all(group.get("fused") for group in stash.optimizer.param_groups):
-            return False
-        if any(param.grad is not None for param in stash.direct):
-            return False
-    return True
+class Phase(enum.Enum):
+    """What the gradients hold."""
+
+    EMPTY = "nothing that a scale_loss block has added since the last step"
+    IN_BLOCK = "a scaled pass is under way"
+    SCALED = "a pass has ended, and its gradients still carry the scale"
+    UNREDUCED = "only the 16-bit gradients carry the scale, because DDP has yet to reduce them"
+    UNSCALED = "the true gradients"
+
+
+class Verdict(enum.Enum):
+    """Whether the next step may use the gradients."""
+
+    CLEAN = "yes"
+    UNCHECKED = "they may hold an overflow that no check has seen"
+    OVERFLOW = "no, so the step is skipped"
+    ON_DEVICE = "a flag on the device says so, and the optimizer's kernel reads it"
+
+
+_SCALED = (Phase.IN_BLOCK, Phase.SCALED, Phase.UNREDUCED)
+
+
+class Cycle:
+    """Owns an optimizer's phase and verdict. Other code reads the attributes, and only these methods write them."""
+
+    def __init__(self, weights: Weights) -> None:
+        self.weights = weights
+        self.phase, self.verdict = Phase.EMPTY, Verdict.CLEAN
+        # A closure runs whole passes inside a step, so being in a step is independent of the phase.
+        self.stepping = self.has_stepped = False
+        # These are the scale and the scaler of the last pass, and the scaler of the last pass that overflowed.
+        self.scale: Scale = 1.0
+        self.scaler: HostScaler | None = None
+        self.overflowed: HostScaler | None = None
+        self._flag: Tensor | None = None
+        # The last pass unscales these weights' gradients, and adds back the earlier ones that it set aside.
+        self._direct: Sequence[Tensor] = ()
+        self._masters: Sequence[Master] = ()
+        self._aside: accumulation.SetAside = []
+        cycles.add(self)
+
+    @property
+    def is_scaled(self) -> bool:
+        return self.phase in _SCALED
+
+    def open(self, scaler: HostScaler, scale: Scale, *, delayed: bool, taken: set[int] | None = None) -> None:
+        """Get ready for a pass whose gradients carry `scale`. `taken` is that of `Weights.for_pass`."""
+        self.read_flag()
+        self._direct, self._masters = self.weights.for_pass(taken)
+        carried = self.scale if self.is_scaled else None
+        accumulation.prepare_masters(self._masters, carried, scale)
+        self._aside += accumulation.prepare_direct(
+            self._direct,
+            None if self.phase is Phase.UNREDUCED else carried,
+            scale,
+            delayed=delayed,
+            overflowed=self.verdict is Verdict.OVERFLOW,
+        )
+        self.phase, self.scale, self.scaler = Phase.IN_BLOCK, scale, scaler
+
+    def close(self) -> None:
+        """The pass has ended. If a step ran inside it, its gradients are already used up."""
+        if self.phase is Phase.IN_BLOCK:
+            self.phase = Phase.SCALED
+
+    def discard(self) -> None:
+        """`zero_grad` discards the gradients that were set aside, too."""
+        self._aside = []
+
+    def unscale(self, check: OverflowCheck | None, *, reduced: bool = True) -> None:
+        """Unscale whatever carries the scale, and show `check` all that no check has seen."""
+        waits = bool(self._masters) and not reduced
+        with untracked():
+            if self.is_scaled:
+                if self.phase is not Phase.UNREDUCED:
+                    accumulation.unscale_direct(self._direct, self.scale, check, self._aside)
+                if not waits:
+                    accumulation.add_to_masters(self._masters, self.scale, check)
+                self.phase, self._aside = Phase.UNREDUCED if waits else Phase.UNSCALED, []
+            if check is not None and self.verdict is Verdict.UNCHECKED:
+                unscale([tensor.grad for tensor in self.weights.updated()], 1.0, check)
+        if self.verdict is not Verdict.OVERFLOW:
+            self.verdict = Verdict.UNCHECKED if check is None else Verdict.CLEAN
+
+    @staticmethod
+    def settle(group: Sequence[Cycle], scaler: Scaler, loss: Tensor | None = None, *, counts: bool = True) -> None:
+        """Check and unscale the gradients of one pass, update the scale, and give each cycle its verdict.
+
+        Unless the pass `counts`, only an overflow changes the scaler.
+        """
+        check = scaler.new_check()
+        for cycle in group:
+            cycle.unscale(check)
+        found = scaler.update(check, loss) if counts or (check is not None and check.found()) else False
+        for cycle in group:
+            if isinstance(found, Tensor):
+                cycle.verdict, cycle._flag = Verdict.ON_DEVICE, found
+            elif found:
+                cycle.verdict, cycle.overflowed = Verdict.OVERFLOW, cycle.scaler
+
+    def complete(self) -> None:
+        """Do what `scale_loss` was told to put off, so that no step sees scaled or unchecked gradients."""
+        if self.scaler is None or self.phase is Phase.EMPTY:
+            return
+        if self.is_scaled or (self.verdict is Verdict.UNCHECKED and self.scaler.source.dynamic):
+            # After delay_overflow_check, the script may have counted the pass itself.
+            Cycle.settle([self], self.scaler, counts=self.is_scaled)
+        else:
+            accumulation.drop_discarded(self.weights.masters)
+
+    def read_flag(self) -> None:
+        """Bring a verdict that is on the device to the host, at the cost of a sync."""
+        if self._flag is not None:
+            self.verdict = Verdict.OVERFLOW if self._flag.item() else Verdict.CLEAN
+            self._flag, self.overflowed = None, self.scaler
+
+    def retry(self) -> None:
+        """Throw the gradients of an overflowed pass away, so that the pass can run again."""
+        self.verdict = Verdict.CLEAN
+        for tensor in self.weights.updated():
+            tensor.grad = None
+
+    def enter_step(self) -> Tensor | None:
+        """Returns the flag, if the verdict is on the device. From here on, that is the optimizer's business."""
+        flag, self._flag, self.stepping = self._flag, None, True
+        if flag is not None:
+            self.verdict = Verdict.CLEAN
+        return flag
+
+    def leave_step(self) -> None:
+        self.stepping = False
+
+    def use_up(self, *, skipped: bool) -> None:
+        """A step has run or been skipped. Either uses up the masters' gradients, as in apex."""
+        if skipped:
+            # If the script does not zero the gradients now, the next check must see the overflow that they hold.
+            self.verdict = Verdict.UNCHECKED
+        else:
+            self.has_stepped = True
+        if not self.is_scaled:
+            self.phase = Phase.EMPTY
+        for master in self.weights.masters:
+            master.has_new_grad = False
+            # The gradient of a shared master waits for its other optimizer.
+            if not master.shared:
+                master.value.grad = None

@@ -46,8 +46,8 @@ class Master:
         # This one snapshot of the whole model waits on the host, or the GPU's allocator would keep room for it.
         self.snapshot: Tensor | None = raw_data(param).to("cpu" if param.is_cuda else param.device, copy=True)
         self.aliases: list[weakref.ref[Tensor]] = []
-        # The stashes of the optimizers that update it, and whether there has been more than one.
-        self.owners: weakref.WeakSet[Any] = weakref.WeakSet()
+        # These are the Weights of the optimizers that update it. It is shared once there have been two.
+        self.owners: weakref.WeakSet[object] = weakref.WeakSet()
         self.shared = False
         self.layout = _layout(value)
         # Its gradient has been added to since the last step.

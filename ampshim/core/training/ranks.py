@@ -10,7 +10,7 @@ import torch
 
 from ...patching import Patches
 from . import masters
-from .stash import Stash, everyone
+from .cycle import Cycle, cycles
 
 # The wrappers whose next backward pass will not be reduced across ranks.
 _unsynced: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
@@ -20,12 +20,12 @@ def set_syncing(wrapper: torch.nn.Module, syncing: bool) -> None:
     (_unsynced.discard if syncing else _unsynced.add)(wrapper)
 
 
-def is_local(stashes: Sequence[Stash]) -> bool:
-    """Whether the pass that just ended left these optimizers' gradients unreduced, as under `no_sync()`."""
+def is_reduced(cycles: Sequence[Cycle]) -> bool:
+    """Whether the pass that just ended gave all ranks the same gradients. One under `no_sync()` does not."""
     if not _unsynced:
-        return False
-    weights = {id(weight) for stash in stashes for weight in stash.weights()}
-    return any(id(param) in weights for wrapper in _unsynced for param in wrapper.parameters())
+        return True
+    weights = {id(weight) for cycle in cycles for weight in cycle.weights.in_model()}
+    return not any(id(param) in weights for wrapper in _unsynced for param in wrapper.parameters())
 
 
 def watch_ddp(patches: Patches) -> None:
@@ -62,9 +62,9 @@ def _noting(syncing: bool) -> Callable[..., None]:
 
 def _broadcast_masters(wrapper: Any) -> None:
     """DDP has just sent rank 0's 16-bit weights to all ranks. The bits that they lack must follow."""
-    for stash in list(everyone):
-        if stash.exact:
-            stash.refresh()
+    for cycle in list(cycles):
+        if cycle.weights.exact:
+            cycle.weights.refresh()
     ignored = getattr(wrapper, "parameters_to_ignore", ())
     found = [masters.find(param) for name, param in wrapper.module.named_parameters() if name not in ignored]
     exact = [master for master in found if master is not None and master.exact]

@@ -3,117 +3,119 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any, Iterator
+from typing import Iterator
 
+import torch
 from torch import Tensor
 
+from ..base.protocols import AmpState, LossScale, Optimizers, Scale
 from ..casts import weight_cache
-from . import attaching
-from .cycle import can_skip_on_device, judge
-from .ranks import is_local
-from .stash import Stash
-from .unscaling import OverflowCheck, Scale, constant
+from .attaching import adopt
+from .cycle import Cycle, Phase, Verdict
+from .ranks import is_reduced
+from .scalers import HostScaler, Scaler
+from .unscaling import constant
+
+# With fused=True, these optimizers read an overflow flag on the device, and skip there.
+_SKIP_ON_DEVICE = tuple(getattr(torch.optim, name) for name in ("SGD", "Adam", "AdamW") if hasattr(torch.optim, name))
 
 
 def scaled_backward(
-    amp_state: Any,
+    amp_state: AmpState,
     loss: Tensor,
-    optimizers: Any,
+    optimizers: Optimizers,
     loss_id: int,
     delay_unscale: bool,
     delay_overflow_check: bool,
     *,
     exact: bool,
 ) -> Iterator[Tensor]:
-    """A generator for contextlib.contextmanager. `amp_state` is the engine's `_amp_state`."""
-    options = getattr(amp_state, "opt_properties", None)
-    if options is None:
+    """A generator for contextlib.contextmanager. `exact` is handed to the masters of an optimizer that is new."""
+    if not hasattr(amp_state, "opt_properties"):
         raise RuntimeError(
             "amp.scale_loss was called before amp.initialize. "
             "Call `model, optimizer = amp.initialize(model, optimizer, opt_level=...)` first."
         )
-    options = options.options
+    options = amp_state.opt_properties.options
     if not options["enabled"]:
-        return _unchanged(loss)
-    scalers = amp_state.loss_scalers
-    if not -len(scalers) <= loss_id < len(scalers):
+        return (each for each in [loss])
+    scales = amp_state.loss_scalers
+    if not -len(scales) <= loss_id < len(scales):
         raise IndexError(
-            f"loss_id={loss_id}, but amp was initialized with num_losses={len(scalers)}. "
+            f"loss_id={loss_id}, but amp was initialized with num_losses={len(scales)}. "
             f"Pass num_losses={loss_id + 1} to amp.initialize."
         )
-    stashes = attaching.adopt(optimizers, keeps_masters=bool(options["master_weights"]), exact=exact)
-    return _scale_and_unscale(loss, stashes, scalers[loss_id], loss_id, delay_unscale, delay_overflow_check)
-
-
-def _unchanged(loss: Tensor) -> Iterator[Tensor]:
-    yield loss
+    cycles = adopt(optimizers, keeps_masters=bool(options["master_weights"]), exact=exact)
+    return _block(loss, cycles, HostScaler(scales[loss_id], loss_id), delay_unscale, delay_overflow_check)
 
 
 @contextlib.contextmanager
-def scale_with(scaler: Any, loss_id: int, loss: Tensor, optimizers: Any) -> Iterator[Tensor]:
-    """`scale_loss` for the handle of `amp.init()`, which has its own scaler and no masters."""
-    stashes = attaching.adopt(optimizers, keeps_masters=False, exact=False)
-    return _scale_and_unscale(loss, stashes, scaler, loss_id, False, False)
+def scale_with(source: LossScale, loss_id: int, loss: Tensor, optimizers: Optimizers) -> Iterator[Tensor]:
+    """`scale_loss` for the handle of `amp.init()`, which has its own loss scale and no masters."""
+    cycles = adopt(optimizers, keeps_masters=False, exact=False)
+    return _block(loss, cycles, HostScaler(source, loss_id), False, False)
 
 
-def _scale_and_unscale(
-    loss: Tensor, stashes: list[Stash], scaler: Any, loss_id: int, delay_unscale: bool, delay_overflow_check: bool
+def _block(
+    loss: Tensor, cycles: list[Cycle], host: HostScaler, delay_unscale: bool, delay_check: bool
 ) -> Iterator[Tensor]:
     # The graph holds the casts that this pass needs. The next forward pass makes its own.
     weight_cache.clear()
-    if not scaler.dynamic and scaler.loss_scale() == 1 and not any(stash.keeps_masters for stash in stashes):
+    if not host.source.dynamic and host.scale() == 1 and not any(cycle.weights.keeps_masters for cycle in cycles):
         yield loss.float()
         return
-    if any(stash.block_scale is not None for stash in stashes):
-        yield _scaled(loss.float(), _enclosing_scale(stashes))
+    if any(cycle.phase is Phase.IN_BLOCK for cycle in cycles):
+        yield _scaled(loss.float(), _enclosing_scale(cycles))
         return
-    on_device = (
-        bool(stashes and stashes[0].fused)
-        and hasattr(scaler, "on_device")
-        and not (delay_unscale or delay_overflow_check)
-        and can_skip_on_device(stashes)
-        and scaler.on_device(loss.device)
-    )
-    scale: Scale = scaler.device_scale.clone() if on_device else scaler.loss_scale()
-    taken: set[int] | None = set() if len(stashes) > 1 else None
-    for stash in stashes:
-        if stash.found_inf is not None:
-            stash.read_device_verdict()
-        stash.scaler, stash.loss_id = scaler, loss_id
-        stash.before_backward(scale, delayed=delay_unscale, taken=taken)
-        stash.block_scale = scale
+    scaler: Scaler = host
+    if cycles and not (delay_unscale or delay_check) and all(map(_can_skip_on_device, cycles)):
+        scaler = host.moved_to(loss.device)
+    scale = scaler.scale()
+    taken: set[int] | None = set() if len(cycles) > 1 else None
+    for cycle in cycles:
+        cycle.open(host, scale, delayed=delay_unscale, taken=taken)
     try:
-        yield _scaled(loss.float(), scale)
+        try:
+            yield _scaled(loss.float(), scale)
+        finally:
+            for cycle in cycles:
+                cycle.close()
     except BaseException:
         # Whatever gradients there are stay usable, unscaled. The next check, or the step, will look at them.
-        for stash in stashes:
-            stash.after_backward(None, local=is_local(stashes))
+        for cycle in cycles:
+            cycle.unscale(None, reduced=is_reduced(cycles))
         raise
-    finally:
-        for stash in stashes:
-            stash.block_scale = None
-    weight_cache.clear()  # of what checkpoints recomputed
-    # A step inside the block has done what follows.
-    if delay_unscale or (len(stashes) == 1 and not stashes[0].has_new_grads):
+    # A checkpoint's recomputation has filled the cache again.
+    weight_cache.clear()
+    # A step inside the block has already unscaled and checked the gradients.
+    if delay_unscale or (len(cycles) == 1 and cycles[0].phase is Phase.EMPTY):
         return
     # Ranks must reach the same verdict, so none is reached on gradients that have not been reduced.
-    local = is_local(stashes)
-    deferred = local or delay_overflow_check
-    check = OverflowCheck() if scaler.dynamic and not deferred else None
-    for stash in stashes:
-        stash.after_backward(check, local=local)
-    if on_device and check is not None and list(check.flags) == [loss.device]:
-        scaler.update_on_device(check.flag(loss.device))
-        for stash in stashes:
-            stash.found_inf = check.flag(loss.device)
-    elif not deferred:
-        judge(scaler, loss_id, stashes, check, loss)
+    reduced = is_reduced(cycles)
+    if reduced and not delay_check:
+        Cycle.settle(cycles, scaler, loss)
+    else:
+        for cycle in cycles:
+            cycle.unscale(None, reduced=reduced)
 
 
-def _enclosing_scale(stashes: list[Stash]) -> Scale:
+def _can_skip_on_device(cycle: Cycle) -> bool:
+    """Whether the coming pass is the only one of a plain step, in which torch's kernel will read the verdict."""
+    weights = cycle.weights
+    return (
+        type(weights.optimizer) in _SKIP_ON_DEVICE
+        and all(group.get("fused") for group in weights.optimizer.param_groups)
+        and len(weights.attached) == 1
+        and (cycle.phase, cycle.verdict) == (Phase.EMPTY, Verdict.CLEAN)
+        and (cycle.has_stepped and not cycle.stepping)
+        and all(param.grad is None for param in weights.direct)
+    )
+
+
+def _enclosing_scale(cycles: list[Cycle]) -> Scale:
     """Gradients can carry only one scale, so a block inside another leaves all the work to that one."""
-    scale = stashes[0].block_scale
-    if scale is None or any(stash.block_scale is not scale for stash in stashes):
+    scale = cycles[0].scale
+    if any(cycle.phase is not Phase.IN_BLOCK or cycle.scale is not scale for cycle in cycles):
         raise RuntimeError(
             "This amp.scale_loss is inside another that has only some of its optimizers. "
             "Give both the same optimizers, or put one block after the other."

@@ -2,95 +2,81 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable
+from typing import Any
 
 import torch
 
-from .. import state_dicts
+from ...patching import Function
 from ..base.compat import autocast_off
 from ..base.messages import say, warn_once
+from ..base.protocols import Closure, Optimizer
 from ..base.state import Region, run, thread
 from ..casts.regions import inside
-from . import masters
-from .accumulation import drop_discarded
-from .cycle import judge
-from .stash import Stash, everyone
-from .unscaling import OverflowCheck
+from . import masters, saved_copies
+from .accumulation import add_to_masters
+from .cycle import Cycle, Phase, Verdict, cycles
 
 # A closure that still overflows after the scale has been halved this often is not finite at any scale.
 _RETRIES = 40
 
 
 class _Skipped(Exception):
-    """Leaves an optimizer's step from inside its closure, before it has changed anything."""
-
-    def __init__(self, loss: Any) -> None:
-        self.loss = loss
+    """Leaves an optimizer's step from inside its closure, before it has changed anything. It carries the loss."""
 
 
-def step(stash: Stash, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    if stash.stepping:  # a wrapper is calling the optimizer inside it
+def step(cycle: Cycle, original: Function, *args: Any, **kwargs: Any) -> Any:
+    # A wrapper's step calls that of the optimizer inside it, and the work is done once, for the wrapper.
+    if cycle.stepping:
         return original(*args, **kwargs)
-    stash.refresh()
-    if state_dicts.loans:
-        state_dicts.end_loans(stash.weights())
-    if stash.masters:
-        masters.catch_up(stash.masters)
+    weights = cycle.weights
+    weights.refresh()
+    if saved_copies.watched:
+        saved_copies.release(weights.in_model())
+    masters.catch_up(weights.masters)
     if callable(kwargs.get("closure")):
-        kwargs["closure"] = _supervise(stash, kwargs["closure"])
+        kwargs["closure"] = _supervise(cycle, kwargs["closure"])
     elif args and callable(args[0]):
-        args = (_supervise(stash, args[0]), *args[1:])
+        args = (_supervise(cycle, args[0]), *args[1:])
     else:
-        _complete_gradients(stash)
-        if stash.found_inf is not None and not _has_all_state(stash.optimizer):
-            stash.read_device_verdict()
-        if stash.overflow is not None:
-            return _skip(stash)
+        _complete(cycle)
+        if cycle.verdict is Verdict.ON_DEVICE and not _has_all_state(weights.optimizer):
+            cycle.read_flag()
+        if cycle.verdict is Verdict.OVERFLOW:
+            return _skip(cycle)
 
-    found_inf, stash.found_inf, stash.stepping = stash.found_inf, None, True
-    region = thread.region
+    flag, region, attributes = cycle.enter_step(), thread.region, vars(weights.optimizer)
     try:
-        if found_inf is not None:
-            stash.optimizer.grad_scale, stash.optimizer.found_inf = None, found_inf
+        if flag is not None:
+            attributes.update(grad_scale=None, found_inf=flag)
         # An optimizer's own arithmetic is never cast.
         if run.ambient and region is Region.NORMAL:
             thread.region = Region.UNCAST
         with autocast_off(run.autocast):
             result = original(*args, **kwargs)
     except _Skipped as skipped:
-        _skip(stash)
-        return skipped.loss
+        _skip(cycle)
+        return skipped.args[0]
     finally:
-        stash.stepping, thread.region = False, region
-        if found_inf is not None:
-            del stash.optimizer.grad_scale, stash.optimizer.found_inf
-    stash.has_stepped, stash.has_new_grads = True, False
-    if stash.masters:
-        masters.copy_to_model(stash.masters)
-        stash.release_master_grads()
+        cycle.leave_step()
+        thread.region = region
+        if flag is not None:
+            del attributes["grad_scale"], attributes["found_inf"]
+    if weights.masters:
+        masters.copy_to_model(weights.masters)
+    cycle.use_up(skipped=False)
     return result
 
 
-def _complete_gradients(stash: Stash) -> None:
-    """Do what `scale_loss` was told to put off, so that no step sees scaled or unchecked gradients."""
-    if stash.params_have_scaled_gradients or (stash.unchecked and stash.has_new_grads and stash.scaler.dynamic):
-        check = OverflowCheck() if stash.scaler.dynamic else None
-        counted = stash.params_have_scaled_gradients
-        stash.after_backward(check)
-        # After delay_overflow_check, the script may have updated the scale itself.
-        if counted or (check is not None and check.found()):
-            judge(stash.scaler, stash.loss_id, [stash], check, None)
-    elif stash.has_new_grads:
-        drop_discarded(stash.masters)
-    elif any(master.param.grad is not None and master.value.grad is None for master in stash.masters):
-        _take_plain_gradients(stash)
-
-
-def _take_plain_gradients(stash: Stash) -> None:
-    if all(other.scaler is None for other in everyone):  # nothing has ever been scaled
-        stash.master_grads.masters, stash.master_grads.scale = stash.masters, 1.0
+def _complete(cycle: Cycle) -> None:
+    """Get the gradients ready for the step, whether they came through `scale_loss` or a plain `backward()`."""
+    own = cycle.weights.masters
+    cycle.complete()
+    if cycle.phase is not Phase.EMPTY or all(each.param.grad is None or each.value.grad is not None for each in own):
+        return
+    # The model's gradients are known to be unscaled only if nothing has ever been scaled.
+    if all(other.scaler is None for other in cycles):
         with torch.no_grad():
-            stash.master_grads.finish(None)
+            add_to_masters(own, 1.0, None)
     else:
         warn_once(
             "optimizer.step() was called with no amp.scale_loss for this optimizer since its last step, so its "
@@ -99,58 +85,53 @@ def _take_plain_gradients(stash: Stash) -> None:
         )
 
 
-def _has_all_state(optimizer: Any) -> bool:
+def _has_all_state(optimizer: Optimizer) -> bool:
     """Fused SGD leaves a new momentum buffer uninitialised if it skips the step that creates it."""
     return all(
-        optimizer.state.get(param) or param.grad is None
+        vars(optimizer)["state"].get(param) or param.grad is None
         for group in optimizer.param_groups
         if group.get("momentum")
         for param in group["params"]
     )
 
 
-def _skip(stash: Stash) -> None:
-    assert stash.overflow is not None
-    scaler, loss_id = stash.overflow
-    say(f"Gradient overflow.  Skipping step, loss scaler {loss_id} reducing loss scale to {scaler.loss_scale()}")
-    stash.overflow, stash.found_inf, stash.has_new_grads = None, None, False
-    # If the script does not zero the gradients now, the next check must see what they still hold.
-    stash.unchecked = True
-    stash.release_master_grads()
+def _skip(cycle: Cycle) -> None:
+    scaler = cycle.overflowed
+    assert scaler is not None
+    say(f"Gradient overflow.  Skipping step, loss scaler {scaler.loss_id} reducing loss scale to {scaler.scale()}")
+    cycle.use_up(skipped=True)
     # To a scheduler, a skipped step is a step.
-    for optimizer in stash.attached:
-        vars(optimizer)["_opt_called"] = True
-        if vars(optimizer).get("_step_count") == 0:
-            optimizer._step_count = 1
+    for attributes in map(vars, cycle.weights.attached):
+        attributes["_opt_called"] = True
+        if attributes.get("_step_count") == 0:
+            attributes["_step_count"] = 1
 
 
-def _supervise(stash: Stash, closure: Callable[[], Any]) -> Callable[[], Any]:
+def _supervise(cycle: Cycle, closure: Closure) -> Closure:
     """The closure runs the model, so it needs the masters' current values, and the casts that step() stops."""
-    region = thread.region
-    tensors = stash.direct + [master.value for master in stash.masters]
+    region, weights = thread.region, cycle.weights
+    tensors = weights.updated()
     versions = [tensor._version for tensor in tensors]
     calls = 0
 
-    def evaluate() -> Any:
+    def evaluate() -> object:
         nonlocal calls
         calls += 1
         under_way = calls > 1 or versions != [tensor._version for tensor in tensors]
         if under_way:
-            masters.copy_to_model(stash.masters)
+            masters.copy_to_model(weights.masters)
         for _ in range(_RETRIES):
             with inside(region):
                 loss = closure()
-            masters.catch_up(stash.masters)
-            _complete_gradients(stash)
-            stash.read_device_verdict()
-            if stash.overflow is None:
+            masters.catch_up(weights.masters)
+            _complete(cycle)
+            cycle.read_flag()
+            if cycle.verdict is not Verdict.OVERFLOW:
                 return loss
             if not under_way:
                 raise _Skipped(loss)
-            # The weights have moved, so it is too late to skip. Try again, at the lower scale.
-            stash.overflow = None
-            for tensor in tensors:
-                tensor.grad = None
+            # The weights have moved, so it is too late to skip. The pass runs again, at the lower scale.
+            cycle.retry()
         raise FloatingPointError(
             "The closure's gradients are not finite at any loss scale, part of the way through optimizer.step(). "
             "Lower the learning rate, or run the part that overflows inside ampshim.fp32()."

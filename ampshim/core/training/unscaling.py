@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import functools
-from typing import Iterable, Union
+from typing import Iterable
 
 import torch
 from torch import Tensor
 
 from ..base.compat import has_fused_unscale, multiply_each, suits_foreach
-
-# A loss scale is a tensor while it lives on the device.
-Scale = Union[float, Tensor]
+from ..base.protocols import Scale
 
 
 class OverflowCheck:
@@ -26,7 +24,7 @@ class OverflowCheck:
         return self.flags[device]
 
     def found(self) -> bool:
-        """The one host sync of a step."""
+        """Whether any gradient was not finite. This is the one host sync of a step."""
         flags = list(self.flags.values())
         if len(flags) > 1:
             flags = [torch.stack([flag.to(flags[0].device) for flag in flags]).sum()]
@@ -35,7 +33,7 @@ class OverflowCheck:
 
 @functools.lru_cache(maxsize=2)
 def constant(value: float, device: torch.device) -> Tensor:
-    """The scale and its inverse. They seldom change, and an op builds a tensor of a Python number each time."""
+    """The scale or its inverse, as a tensor. They seldom change, and an op would build one from a number each time."""
     return torch.full((), value, dtype=torch.float32, device=device)
 
 

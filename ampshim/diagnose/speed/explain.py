@@ -13,7 +13,7 @@ from ...core import hardware
 from ...core.base.containers import tensors_in
 from ...core.base.state import installation, run
 from ...core.casts import weight_cache
-from ...core.training.attaching import stash_of
+from ...core.training.attaching import cycle_of
 from ...patching import Patches
 from .causes import Explanation, judge
 from .recording import Recorder, Recording
@@ -124,7 +124,7 @@ def _step_of(model: torch.nn.Module, batch: Any, optimizer: Any) -> Callable[[],
         if outputs:
             torch.stack([tensor.abs().float().mean() for tensor in outputs]).sum().backward()
         # An optimizer under amp steps only after scale_loss, which a step function can show.
-        if optimizer is not None and stash_of(optimizer) is None:
+        if optimizer is not None and cycle_of(optimizer) is None:
             optimizer.step()
 
     return step

@@ -11,9 +11,11 @@ from typing import Any, Callable, Iterable, Iterator
 import torch
 from torch import Tensor
 
-from ...core.training.accumulation import DirectGrads, MasterGrads
+from ...core.training.cycle import Cycle
 from ...core.training.masters import Master, raw_data
+from ...core.training.scalers import DeviceScaler
 from ...core.training.stash import Stash
+from ...core.training.weights import Weights
 
 _STATEFUL = (
     torch.nn.Module,
@@ -22,8 +24,9 @@ _STATEFUL = (
     torch.amp.GradScaler,
     Stash,
     Master,
-    DirectGrads,
-    MasterGrads,
+    Cycle,
+    Weights,
+    DeviceScaler,
 )
 
 

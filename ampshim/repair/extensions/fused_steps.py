@@ -10,7 +10,7 @@ import torch
 from ...builtin import optimizers as supplied
 from ...builtin.optimizers.base import ForeachOptimizer
 from ...core.base.imitation import imitate
-from ...core.training.attaching import stash_of
+from ...core.training.attaching import cycle_of
 from ...installer.detection import find_apex
 from ...patching import Patches
 from .borrowing import real, twin
@@ -33,8 +33,8 @@ def _names_bfloat16(step: Callable[..., Any]) -> bool:
 def _lend(patches: Patches, theirs: Any, ours: type[ForeachOptimizer], writes_model: bool) -> None:
     def meets_bfloat16(optimizer: Any) -> bool:
         weights = [param for group in optimizer.param_groups for param in group["params"]]
-        stash = stash_of(optimizer) if writes_model else None
-        weights += [] if stash is None else stash.weights()
+        cycle = cycle_of(optimizer) if writes_model else None
+        weights += [] if cycle is None else cycle.weights.in_model()
         return any(weight.dtype is torch.bfloat16 for weight in weights)
 
     def step(call: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any) -> Any:
