@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import enum
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 
 class Policy(enum.Enum):
@@ -26,33 +27,60 @@ class Policy(enum.Enum):
 class Rule:
     """The rule of one op, in all of its forms: function, method, in-place and `out=`."""
 
-    # Relative to torch, torch.Tensor and torch.nn.functional, or starting with "torchvision.".
+    # The name is relative to torch, torch.Tensor and torch.nn.functional, or starts with that of the `library`.
     name: str
     policy: Policy
     reason: str
-    # What torch calls below the Python function: the names of its builtins and ATen operators.
+    # These name the builtins and ATen operators that torch calls below the Python function.
     kernels: tuple[str, ...]
-    # False for a rule that NVIDIA's last apex.amp has. Those cast fp32 calls too; added ones never do.
+    # This is False for a rule that NVIDIA's last apex.amp has. Those cast fp32 calls too, and added ones never do.
     added: bool = True
-    # torch refuses mixed dtypes here, so the op needs watching at O2 and O3 as well.
+    # torch refuses mixed dtypes here, so the op needs a guard at O2 and O3 as well.
     strict: bool = True
     # Only the CPU lacks the 16-bit kernel, and only there does the op run in fp32.
     cpu_lacks: bool = False
-    # Takes sparse operands, whose 16-bit kernels are mostly missing.
+    # The op takes sparse operands, whose 16-bit kernels are mostly missing.
     sparse: bool = False
-    # Wrapped in Python at O1 as well: the op is not one ATen operator, or is too hot for a Python kernel.
+    # The op has a guard at the built-in O1 too: it is not one ATen operator, or is too hot for a Python kernel.
     in_python: bool = False
-    # A rule of torch's CUDA autocast. apex runs the op in 16 bits, and the apex engine keeps apex's results.
+    # The rule is torch's CUDA autocast's. apex runs the op in 16 bits, and the apex engine keeps apex's results.
     from_autocast: bool = False
     # The op's kernel in torch's autocast follows another policy on some device, and cannot stand in for this rule.
     autocast_differs: bool = False
+    # The op belongs to this package, and not to torch.
+    library: str | None = None
+    # The argument at this place is the weight.
+    weight_at: int | None = None
+    # The op is one step of an RNN, whose weights come one by one, and not as a list.
+    is_cell: bool = False
+    # The first argument is an equation, which may describe a product that sums over nothing.
+    takes_equation: bool = False
+    # The first argument is a list of tensors, for which apex has a registry of its own.
+    takes_sequence: bool = False
+    # The op is a norm, some of whose orders need a matrix's singular values.
+    takes_order: bool = False
+    # The norm is one of matrices, whatever the dimensions of its input.
+    of_matrices: bool = False
+    # The arguments from this place on may be constants.
+    constants_from: int = 1
+    # The constant may be given as a tensor of no dimensions.
+    constant_may_be_tensor: bool = False
+    # The op writes its first argument, though its name has no underscore at the end to say so.
+    in_place: bool = False
+    # The op moves a tensor to the host, and it is the result that is widened.
+    to_host: bool = False
+
+    @property
+    def guard_casts_at_o1(self) -> bool:
+        """Whether a guard applies the rule as at O1. apex's own keep apex's reach: torch.softmax is not F.softmax."""
+        return self.added or self.in_python
 
     @property
     def summary(self) -> str:
         return "fp32 on the CPU" if self.cpu_lacks and self.added else self.policy.value
 
 
-def _rules(policy: Policy, reason: str, names: str, prefix: str = "", **flags: bool) -> list[Rule]:
+def _rules(policy: Policy, reason: str, names: str, prefix: str = "", **flags: Any) -> list[Rule]:
     """Expand a list of names. `name=a,b` spells out the kernels where they differ from the name."""
     rules = []
     for word in names.split():
@@ -183,15 +211,37 @@ _ADDED = [
         pad=pad,constant_pad_nd pad_sequence threshold where""", in_python=True),
     *_rules(Policy.ALWAYS_FLOAT, "Box coordinates and areas leave fp16's range and precision.", """
         batched_nms box_area box_iou complete_box_iou distance_box_iou generalized_box_iou nms
-        """, prefix="torchvision.ops.", in_python=True),
+        """, prefix="torchvision.ops.", in_python=True, library="torchvision"),
     *_rules(Policy.FLOAT, "Features, boxes and offsets must share a dtype, and positions need fp32.", """
-        deform_conv2d ps_roi_align ps_roi_pool roi_align roi_pool""", prefix="torchvision.ops.", in_python=True),
+        deform_conv2d ps_roi_align ps_roi_pool roi_align roi_pool
+        """, prefix="torchvision.ops.", in_python=True, library="torchvision"),
 ]
 
-# Kernels that the CPU lacks in torch 2.3, and has in 2.13. An op that has a rule above keeps it on other devices.
+_QUIRKS: dict[str, dict[str, Any]] = {
+    """linear prelu conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d conv_tbc
+       convolution _convolution""": {"weight_at": 1},
+    "gru_cell lstm_cell rnn_relu_cell rnn_tanh_cell": {"is_cell": True},
+    "einsum": {"takes_equation": True},
+    "cat stack": {"takes_sequence": True},
+    "linalg.norm": {"takes_order": True},
+    "linalg.matrix_norm": {"takes_order": True, "of_matrices": True},
+    "fill index_fill masked_fill": {"constant_may_be_tensor": True},
+    "__setitem__": {"in_place": True, "constants_from": 2},
+    "__ipow__": {"in_place": True},
+    "cpu": {"to_host": True},
+}
+
+# fp32() does not see inside torch's Python functions, so there those that hide a product need rules of their own.
+FP32_ONLY = _rules(Policy.HALF, _FAST, "multi_head_attention_forward __rmatmul__")
+
+# Operators with these prefixes keep torch's autocast: they sit below the public ops, where traced graphs call them.
+BACKEND_PREFIXES = ("_", "cudnn_", "miopen_", "mkldnn_")
+
+# The CPU lacks these kernels in torch 2.3, and has them in 2.13. An op with a rule above keeps it on other devices.
 OLDER_CPU_LACKS = _rules(Policy.PROMOTE, _NO_CPU_KERNEL, """
     adaptive_max_pool3d binary_cross_entropy cross_entropy grid_sample i0 isin max_unpool2d max_unpool3d mse_loss
     nll_loss pad smooth_l1_loss special.i0e trace""")
 # fmt: on
 
 RULES: dict[str, Rule] = {rule.name: rule for rule in _APEX + _ADDED}
+RULES.update({name: replace(RULES[name], **fields) for names, fields in _QUIRKS.items() for name in names.split()})

@@ -7,7 +7,6 @@ import torch
 
 from ampshim.cli import main
 from ampshim.core.base.containers import tensors_in
-from ampshim.core.base.state import run
 from ampshim.core.casts import guards, registry
 from ampshim.rules import RULES, Policy
 
@@ -113,7 +112,7 @@ def expected(rule, level, given):
 
 
 def guarded(rule, function):
-    return guards._guard(rule, function, False, False, run.ambient, False)
+    return guards._guard(rule, function, False, False)
 
 
 def is_required_keyword(argument):

@@ -8,6 +8,7 @@ from ..core.base.imitation import lookup
 from ..core.base.state import Region, run, thread
 from ..core.casts import rnn
 from ..patching import Patches
+from ..rules import Rule
 from .apex_modules import amp, by_name
 
 
@@ -18,15 +19,15 @@ def apply(patches: Patches) -> None:
 def _install(call: Callable[..., None], _: Any, args: Any, kwargs: Any) -> None:
     """apex wraps one of the two places where a kernel is looked up, and today's nn.RNN uses the other."""
     given = by_name(call, args, kwargs)
-    for owner, key, name in rnn.entry_points():
-        if name == given["fn"].lower():
-            amp("utils").set_func_save(given["handle"], owner, key, _narrowing(name, lookup(owner, key)))
+    for owner, key, rule in rnn.entry_points():
+        if rule.name == given["fn"].lower():
+            amp("utils").set_func_save(given["handle"], owner, key, _narrowing(rule, lookup(owner, key)))
 
 
-def _narrowing(name: str, kernel: Callable[..., Any]) -> Callable[..., Any]:
+def _narrowing(rule: Rule, kernel: Callable[..., Any]) -> Callable[..., Any]:
     def wrapper(*args: Any) -> Any:
         if run.dtype is None or thread.region is not Region.NORMAL or not args[0].is_cuda:
             return kernel(*args)
-        return kernel(*rnn.cast_arguments(name, args, run.dtype))
+        return kernel(*rnn.cast_arguments(rule, args, run.dtype))
 
     return wrapper

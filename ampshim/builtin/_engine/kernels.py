@@ -10,16 +10,12 @@ import warnings
 from typing import Any, Callable, Iterator
 
 import torch
-from torch import Tensor
 
-from ...core.base.compat import AUTOCAST_KEYS, NARROW, autocast_dtype, autocast_off
+from ...core.base.compat import AUTOCAST_KEYS, autocast_dtype, autocast_off
 from ...core.base.state import run
-from ...core.casts import policies, rnn
+from ...core.casts.policies import Call, policy_of
 from ...core.casts.rule_table import RULES
-from ...rules import Policy, Rule
-
-# torch's own rules for these stay: they sit below the public ops, where traced graphs call them.
-_BACKEND_PREFIXES = ("_", "cudnn_", "miopen_", "mkldnn_")
+from ...rules import BACKEND_PREFIXES, Policy, Rule
 
 
 def install(rules: list[Rule]) -> None:
@@ -52,7 +48,7 @@ def _keeps_torchs_kernel(name: str, device: str) -> bool:
     The CPU's autocast has a policy of its own, which is neither CUDA's nor apex's.
     """
     rule = RULES.get(name.partition(".")[0])
-    return name.startswith(_BACKEND_PREFIXES) or (device == "cuda" and (rule is None or rule.policy is Policy.FLOAT))
+    return name.startswith(BACKEND_PREFIXES) or (device == "cuda" and (rule is None or rule.policy is Policy.FLOAT))
 
 
 def _torch_agrees(rule: Rule) -> bool:
@@ -96,23 +92,12 @@ def _kernel(rule: Rule | None, op: Any, device: str) -> Callable[..., Any]:
     written = [arg for arg in op._schema.arguments if arg.alias_info is not None and arg.alias_info.is_write]
     outs = [arg.name for arg in written if arg.kwarg_only]
     in_place = any(not arg.kwarg_only for arg in written)
-    # apex's own 16-bit rules cast fp32 calls too.
-    always = rule is not None and not rule.added and rule.policy in policies.PRODUCTS and not written
+    policy, devices = None if rule is None else policy_of(rule), (device,)
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
-        with autocast_off((device,)):
-            if rule is None:
+        with autocast_off(devices):
+            if policy is None:
                 return op(*args, **kwargs)
-            half = autocast_dtype(device)
-            if always and args[0].dtype is not torch.float64:
-                return op(*_narrow(rule, args, half), **kwargs)
-            return policies.apply(rule, op, args, kwargs, half=half, in_place=in_place, outs=outs)
+            return policy.apply(Call(op, args, kwargs, autocast_dtype(device), in_place, outs))
 
     return kernel
-
-
-def _narrow(rule: Rule, args: tuple[Any, ...], half: torch.dtype) -> list[Any]:
-    if rule.policy is Policy.RNN:
-        return rnn.cast_arguments(rule.name, args, half)
-    sources = NARROW | {torch.float32}
-    return [arg.to(half) if isinstance(arg, Tensor) and arg.dtype in sources else arg for arg in args]

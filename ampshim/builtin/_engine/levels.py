@@ -32,7 +32,7 @@ def start(dtype: torch.dtype | None, *, everywhere: bool, on_cpu: bool) -> None:
         run.autocast = ("cuda", "cpu") if on_cpu else ("cuda",)
         kernels.install(rules)
         backward.spare_backward(run.patches)
-        if "cpu" not in edits.removed:
+        if any(rule.to_host for rule in rules):
             backward.widen_on_transfer(run.patches)
     guards.install(_guarded(rules))
     for entry in edits.inserted:

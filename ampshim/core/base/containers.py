@@ -33,7 +33,7 @@ def float_dtypes(values: Iterable[Any]) -> set[torch.dtype]:
     return found
 
 
-def has_sparse(args: tuple[Any, ...]) -> bool:
+def has_sparse(args: Iterable[object]) -> bool:
     for value in args:  # noqa: SIM110 (a generator costs more than the check, on every matmul)
         if isinstance(value, Tensor) and value.layout is not torch.strided:
             return True

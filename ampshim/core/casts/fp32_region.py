@@ -3,26 +3,27 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any, Callable, Iterator
+from typing import Any, Iterator
 
 import torch
 
-from ...rules import Policy, Rule
+from ...patching import Args, Function, Kwargs
+from ...rules import FP32_ONLY, Policy
 from ..base.compat import HAS_FUNCTION_MODE
 from ..base.state import Region, installation, run, thread
-from . import guards, policies
+from . import guards
+from .policies import Call, policy_of
 from .regions import inside
 from .rule_table import RULES
 
-# A mode does not see inside torch's Python functions, so those that hide a matmul need a rule of their own.
-_ATTENTION = Rule("multi_head_attention_forward", Policy.HALF, "", ())
-_BY_FUNCTION_NAME = {
-    name: rule
-    for rule in (*RULES.values(), _ATTENTION)
-    for name in (rule.name, *rule.kernels)
-    if rule.policy not in (Policy.NATIVE, Policy.STATISTICS) and name not in ("cpu", "__ipow__")
+# By a function's name, this has its op's policy, and whether that form of the op is in place.
+_POLICIES = {
+    name: (policy_of(rule), guards.is_in_place(rule, name))
+    for rule in (*RULES.values(), *FP32_ONLY)
+    if rule.policy not in (Policy.NATIVE, Policy.STATISTICS) and not rule.to_host
+    for base in (rule.name, *rule.kernels)
+    for name in (base, base + "_")
 }
-_BY_FUNCTION_NAME["__rmatmul__"] = RULES["matmul"]
 
 
 @contextlib.contextmanager
@@ -31,7 +32,7 @@ def fp32() -> Iterator[None]:
         yield
 
 
-def _widening() -> contextlib.AbstractContextManager[Any]:
+def _widening() -> contextlib.AbstractContextManager[object]:
     if HAS_FUNCTION_MODE:
         return _Widen()
     if not installation.active:
@@ -47,13 +48,10 @@ if HAS_FUNCTION_MODE:
         """Widens the ops that have a rule. Widening every op would lose writes through views."""
 
         def __torch_function__(
-            self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+            self, function: Function, types: object, args: Args = (), kwargs: Kwargs | None = None
         ) -> Any:
             kwargs = kwargs or {}
-            name = getattr(function, "__name__", "")
-            in_place = guards.is_in_place(name)
-            rule = _BY_FUNCTION_NAME.get(name[:-1] if in_place and name != "__setitem__" else name)
-            if rule is None or thread.region is not Region.FP32:
+            policy, in_place = _POLICIES.get(getattr(function, "__name__", ""), (None, False))
+            if policy is None or thread.region is not Region.FP32:
                 return function(*args, **kwargs)
-            in_place = in_place or bool(kwargs.get("inplace"))
-            return policies.apply(rule, function, args, kwargs, half=None, in_place=in_place)
+            return policy.apply(Call(function, args, kwargs, None, in_place or bool(kwargs.get("inplace"))))

@@ -1,4 +1,4 @@
-"""Wrappers that apply the table's rules to torch's Python-level functions and methods.
+"""Guards: the wrappers that apply the table's rules to torch's Python-level functions and methods.
 
 They go below torch's own Python functions (`_VF.stft`, `torch.layer_norm`), which covers every alias of those
 and leaves them picklable.
@@ -9,22 +9,23 @@ from __future__ import annotations
 import functools
 import inspect
 from types import ModuleType
-from typing import Any, Callable, Container, Iterable, Iterator
+from typing import Any, Container, Iterable, Iterator
 
 import torch
 import torch.nn.functional as F
 
-from ...patching import Patches
+from ...patching import Function, Patches
 from ...rules import Policy, Rule
 from ..base.compat import HAS_FUNCTION_MODE, HAS_PATCHABLE_VF, TORCH
 from ..base.containers import has_sparse
 from ..base.imitation import lookup, replace
 from ..base.state import Region, run, thread
-from . import policies, rnn, screens
+from . import rnn
+from .policies import Call, policy_of
 from .regions import uncast
 
 
-def resolve(root: Any, dotted: str) -> tuple[Any, str]:
+def resolve(root: object, dotted: str) -> tuple[object, str]:
     """The owner and the last part of a dotted name. The owner is None if this torch has no such module."""
     *path, name = dotted.split(".")
     owner = functools.reduce(lambda module, part: getattr(module, part, None), path, root)
@@ -35,8 +36,8 @@ def install(rules: Iterable[Rule], *, wrapped_by_apex: Container[tuple[int, str]
     """Guard the given rules' ops until the level changes."""
     patches, swaps = run.patches, []
     for rule in rules:
-        if rule.name.startswith("torchvision."):
-            patches.when_imported("torchvision", functools.partial(_guard_torchvision, patches, rule))
+        if rule.library is not None:
+            patches.when_imported(rule.library, functools.partial(_guard_library, patches, rule))
             continue
         for owner, name in _places(rule):
             # Where apex casts already, a guard only has work on a torch whose fp32() has no mode to rely on.
@@ -44,15 +45,16 @@ def install(rules: Iterable[Rule], *, wrapped_by_apex: Container[tuple[int, str]
             if (only_in_fp32 and HAS_FUNCTION_MODE) or not patches.claim((id(owner), name)):
                 continue
             original = lookup(owner, name)
-            wrapper = _guard(rule, original, is_in_place(name), only_in_fp32, run.ambient, bool(run.autocast))
+            wrapper = _guard(rule, original, is_in_place(rule, name), only_in_fp32)
             replace(patches, owner, name, wrapper)
             if isinstance(owner, ModuleType):
                 swaps.append((original, wrapper))
     patches.rebind(swaps)
 
 
-def is_in_place(name: str) -> bool:
-    return name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
+def is_in_place(rule: Rule, name: str) -> bool:
+    """Whether this form of the rule's op writes its first argument. torch marks those with one underscore."""
+    return rule.in_place or (name.endswith("_") and not name.endswith("__"))
 
 
 def needs_guard(rule: Rule) -> bool:
@@ -62,7 +64,7 @@ def needs_guard(rule: Rule) -> bool:
     return rule.strict or rule.cpu_lacks or (run.ambient and rule.added and not rule.from_autocast)
 
 
-def _places(rule: Rule) -> Iterator[tuple[Any, str]]:
+def _places(rule: Rule) -> Iterator[tuple[object, str]]:
     owner, leaf = resolve(torch, rule.name)
     if rule.policy is Policy.WINDOW and not _window_fails(lookup(owner, leaf)):
         return
@@ -75,7 +77,7 @@ def _places(rule: Rule) -> Iterator[tuple[Any, str]]:
             if not hasattr(F, name) or _is_python(getattr(F, name)):
                 places.append((torch._C._nn, name))
     if rule.policy is Policy.RNN:
-        places += [(each, key) for each, key, kernel in rnn.entry_points() if kernel == rule.name]
+        places += [(each, key) for each, key, found in rnn.entry_points() if found == rule]
 
     found = [(each, name) for each, name in places if each is not None and callable(lookup(each, name))]
     builtins = [(each, name) for each, name in found if not _is_python(lookup(each, name))]
@@ -85,14 +87,14 @@ def _places(rule: Rule) -> Iterator[tuple[Any, str]]:
     yield from builtins if below and (TORCH >= (2, 0) or rule.policy is not Policy.ALWAYS_FLOAT) else found
 
 
-def _is_python(function: Any) -> bool:
+def _is_python(function: Function | None) -> bool:
     if function is None:
         return False
     innermost = inspect.unwrap(function)
     return inspect.isfunction(innermost) and innermost.__module__.partition(".")[0] == "torch"
 
 
-def _window_fails(function: Any) -> bool:
+def _window_fails(function: Function | None) -> bool:
     if function is None:
         return False
     if _is_python(function):  # torch.signal takes float32 and float64 alone
@@ -104,48 +106,36 @@ def _window_fails(function: Any) -> bool:
     return False
 
 
-def _guard_torchvision(patches: Patches, rule: Rule, torchvision: ModuleType) -> None:
-    owner, name = resolve(torchvision, rule.name.partition(".")[2])
+def _guard_library(patches: Patches, rule: Rule, library: ModuleType) -> None:
+    owner, name = resolve(library, rule.name.partition(".")[2])
     original = lookup(owner, name)
     if original is not None:
-        wrapper = _guard(rule, original, False, False, run.ambient, False)
+        wrapper = _guard(rule, original, False, False)
         replace(patches, owner, name, wrapper)
         patches.rebind([(original, wrapper)])
 
 
-# Cached, so that a function that a model took at one initialize still pickles after the next.
+# The cache lets a function that a model took at one initialize still pickle after the next.
 @functools.lru_cache(maxsize=4096)
-def _guard(
-    rule: Rule, function: Callable[..., Any], in_place: bool, only_in_fp32: bool, ambient: bool, autocast: bool
-) -> Any:
-    # apex's own rules keep apex's reach at O1: torch.softmax is not F.softmax, and must stay as it was.
-    in_full = rule.added or rule.in_python
-    may_apply = screens.screen_for(rule, in_full=ambient and in_full, under_autocast=autocast)
-    may_apply = may_apply if HAS_FUNCTION_MODE else screens.always
-    sparse, composite = rule.sparse, rule.in_python and rule.policy is Policy.ALWAYS_FLOAT
+def _guard(rule: Rule, function: Function, in_place: bool, only_in_fp32: bool) -> Function:
+    policy = policy_of(rule)
+    # Without a function mode, the guards serve fp32() too, where any call may need a cast.
+    may_act = policy.may_act if HAS_FUNCTION_MODE else lambda args, kwargs: True
+    casts_at_o1, composite = rule.guard_casts_at_o1, rule.in_python and rule.policy is Policy.ALWAYS_FLOAT
 
     def guarded(*args: Any, **kwargs: Any) -> Any:
-        if not may_apply(args, kwargs):
+        if not may_act(args, kwargs):
             return function(*args, **kwargs)
         region = thread.region
         if region is not Region.FP32:
             if only_in_fp32 or run.dtype is None or (run.ambient and region is Region.UNCAST):
                 return function(*args, **kwargs)
-        half = run.dtype if run.ambient and in_full and region is Region.NORMAL else None
-        # O1 would narrow the matmuls inside these again.
-        if run.ambient and (composite or (sparse and has_sparse(args))):
+        o1_dtype = run.dtype if run.ambient and casts_at_o1 and region is Region.NORMAL else None
+        call = Call(function, args, kwargs, o1_dtype, in_place)
+        # O1 would narrow the products inside these ops again.
+        if run.ambient and (composite or (rule.sparse and has_sparse(args))):
             with uncast():
-                return policies.apply(rule, function, args, kwargs, half=half, in_place=in_place)
-        return policies.apply(rule, function, args, kwargs, half=half, in_place=in_place)
+                return policy.apply(call)
+        return policy.apply(call)
 
-    def guarded_layer(*args: Any, **kwargs: Any) -> Any:
-        """The same, with the screen written out for (input, weight, bias, ...), which every layer of a model calls."""
-        if len(args) > 2 and not kwargs:
-            dtype, bias = getattr(args[0], "dtype", None), args[2]
-            if dtype is getattr(args[1], "dtype", 0) and (bias is None or dtype is getattr(bias, "dtype", 0)):
-                return function(*args)
-        return guarded(*args, **kwargs)
-
-    return (
-        guarded_layer if HAS_FUNCTION_MODE and rule.name.startswith(("linear", "conv")) and not rule.added else guarded
-    )
+    return guarded

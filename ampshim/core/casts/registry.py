@@ -40,7 +40,7 @@ def entries(rule: Rule) -> Iterator[Entry]:
     elif rule.policy in (Policy.FLOAT, Policy.ALWAYS_FLOAT) or rule.cpu_lacks:
         listed = "FP32_FUNCS"
     else:
-        listed = "SEQUENCE_CASTS" if rule.name in ("cat", "stack") else "CASTS"
+        listed = "SEQUENCE_CASTS" if rule.takes_sequence else "CASTS"
     for module in OWNERS:
         entry = Entry(module, listed, rule.name)
         if callable(lookup(*entry.place())):

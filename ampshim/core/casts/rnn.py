@@ -7,8 +7,8 @@ from typing import Any, Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from ...patching import Patches
-from ...rules import Policy
+from ...patching import Args, Patches
+from ...rules import Policy, Rule
 from ..base.compat import FLOATS, NARROW, TORCH, autocast_enabled, is_capturing, set_autocast_enabled
 from ..base.containers import float_dtypes, map_arguments
 from ..base.imitation import imitate, lookup, replace
@@ -16,23 +16,22 @@ from ..base.state import Region, run, thread
 from . import weight_cache
 from .rule_table import RULES
 
-NAMES = [rule.name for rule in RULES.values() if rule.policy is Policy.RNN]
 _DATA: Any = Tensor.data
 
 
-def weights_index(name: str, args: Sequence[Any]) -> int:
+def weights_index(rule: Rule, args: Args) -> int:
     """Where the weights stand. The packed form has its batch sizes in second place."""
-    packed = not name.endswith("_cell") and isinstance(args[1], Tensor) and args[1].dtype not in FLOATS
+    packed = not rule.is_cell and isinstance(args[1], Tensor) and args[1].dtype not in FLOATS
     return 3 if packed else 2
 
 
-def cast_arguments(name: str, args: Sequence[Any], dtype: torch.dtype) -> list[Any]:
+def cast_arguments(rule: Rule, args: Args, dtype: torch.dtype) -> list[Any]:
     def cast(tensor: Tensor) -> Tensor:
         if tensor.dtype is dtype or tensor.dtype not in FLOATS:
             return tensor
         return weight_cache.cast(tensor, dtype) if run.ambient else tensor.to(dtype)
 
-    flat_at = None if name.endswith("_cell") else weights_index(name, args)
+    flat_at = None if rule.is_cell else weights_index(rule, args)
     return [cast_flat(arg, dtype) if i == flat_at else map_arguments(cast, arg) for i, arg in enumerate(args)]
 
 
@@ -75,13 +74,11 @@ def _buffer_size(weights: Sequence[Tensor]) -> int | None:
     return int(size) if size <= 2 * sum(weight.numel() for weight in weights) else None
 
 
-def entry_points() -> Iterator[tuple[Any, str, str]]:
-    """(owner, key, kernel) for each place where torch.nn's RNNs look a kernel up."""
-    module: Any = torch.nn.modules.rnn
-    for name in NAMES:
-        yield module._VF, name, name
-    for key in getattr(module, "_rnn_impls", ()):
-        yield module._rnn_impls, key, key.lower()
+def entry_points() -> Iterator[tuple[object, str, Rule]]:
+    """The owner, the key and the rule of each place where torch.nn's RNNs look a kernel up."""
+    places = vars(torch.nn.modules.rnn)
+    yield from ((places["_VF"], rule.name, rule) for rule in RULES.values() if rule.policy is Policy.RNN)
+    yield from ((places["_rnn_impls"], key, RULES[key.lower()]) for key in places.get("_rnn_impls", ()))
 
 
 def allow_mixed_input(patches: Patches) -> None:
@@ -127,19 +124,19 @@ def flatten_bfloat16(patches: Patches) -> None:
 def repair_native_autocast(patches: Patches) -> None:
     """torch 1.6's autocast hands half input to fp32 weights. Casting input and state up leaves the weights flat."""
 
-    def widening(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
+    def widening(rule: Rule, original: Callable[..., Any]) -> Callable[..., Any]:
         def kernel(*args: Any) -> Any:
-            if float_dtypes([args[weights_index(name, args)]]) != {torch.float32} or not float_dtypes(args) & NARROW:
+            if float_dtypes([args[weights_index(rule, args)]]) != {torch.float32} or not float_dtypes(args) & NARROW:
                 return original(*args)
             # A cell calls linear inside, which autocast would turn to half again.
             enabled = autocast_enabled("cuda")
             set_autocast_enabled("cuda", False)
             try:
-                return original(*cast_arguments(name, args, torch.float32))
+                return original(*cast_arguments(rule, args, torch.float32))
             finally:
                 set_autocast_enabled("cuda", enabled)
 
         return kernel
 
-    for owner, key, name in entry_points():
-        replace(patches, owner, key, widening(name, lookup(owner, key)))
+    for owner, key, rule in entry_points():
+        replace(patches, owner, key, widening(rule, lookup(owner, key)))

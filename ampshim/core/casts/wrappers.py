@@ -13,13 +13,15 @@ from ..base.compat import FLOATS, NARROW
 from ..base.containers import float_dtypes, has_sparse
 from ..base.imitation import lookup, replace
 from ..base.state import Region, run, thread
-from . import policies, weight_cache
+from . import weight_cache
+from .policies import Call, policy_of
+from .policies.floats import asks_for_dtype
 from .regions import uncast
 from .rule_table import RULES
 from .weight_cache import cast_weight, convert
 
 _NORMAL, _FLOAT32 = Region.NORMAL, torch.float32
-_PROMOTE = Rule("", Policy.PROMOTE, "", ())
+_PROMOTE = policy_of(Rule("", Policy.PROMOTE, "", ()))
 
 
 def to_dtype(
@@ -52,13 +54,13 @@ def to_dtype(
         if target is None or not (region is _NORMAL or (widens and region is Region.FP32)):
             return function(*args, **kwargs)
         target = dtype or target
-        if torch_op and widens and policies.asks_for_dtype(args, kwargs) and kwargs.get("out") is None:
+        if torch_op and widens and asks_for_dtype(args, kwargs) and kwargs.get("out") is None:
             return function(*args, **kwargs)
         if sparse and has_sparse(args):
             target = torch.float32
         if kwargs:
             if torch_op and kwargs.get("out") is not None:
-                return policies.apply(_PROMOTE, function, args, kwargs, half=None)
+                return _PROMOTE.apply(Call(function, args, kwargs))
             kwargs = {name: cast(value, target) for name, value in kwargs.items()}
         # The two usual kinds of argument are dealt with here: this runs for every layer.
         arguments, caches = [], target is not _FLOAT32 and weight_cache.is_usable()
@@ -82,7 +84,7 @@ def to_widest(function: Callable[..., Any], *, in_place: bool = False) -> Callab
             return function(*args, **kwargs)
         if run.dtype is None or thread.region is Region.UNCAST or not (run.casts_cpu or _on_gpu(args, kwargs)):
             return function(*args, **kwargs)
-        return policies.apply(_PROMOTE, function, args, kwargs, half=None, in_place=in_place)
+        return _PROMOTE.apply(Call(function, args, kwargs, None, in_place))
 
     return wrapper
 

@@ -12,7 +12,7 @@ from ...core.base.compat import autocast_enabled, autocast_off, widen
 from ...core.base.containers import float_dtypes
 from ...core.base.imitation import imitate
 from ...core.base.state import Region, run, thread
-from ...core.casts import policies
+from ...core.casts.policies import Call
 from ...patching import Patches
 from .borrowing import real
 
@@ -50,8 +50,7 @@ def _widening(function: Callable[..., Tensor], *, mixes: bool) -> Callable[..., 
             refused = not mixes and not autocast_enabled("cuda") and len(float_dtypes((*args, *kwargs.values()))) > 1
             if run.dtype is None or not refused:
                 return function(*args, **kwargs)
-        wide_args, wide_kwargs = policies.cast_call(args, kwargs, widen)
         with autocast_off(("cuda",)):
-            return function(*wide_args, **wide_kwargs)
+            return Call(function, args, kwargs).run(widen)
 
     return norm

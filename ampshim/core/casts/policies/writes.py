@@ -1,0 +1,86 @@
+"""The policies of the ops that write a source or a constant into a tensor."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ....patching import Args, Kwargs
+from ....rules import Rule
+from ...base.compat import FLOATS, NARROW
+from ...base.containers import float_dtypes
+from .common import Call, Promote
+
+_FP16_MAX = 65504.0
+
+
+class Write(Promote):
+    """Casts the source of an indexed write to the destination's dtype, and fits a constant to it."""
+
+    def may_act(self, args: Args, kwargs: Kwargs) -> bool:
+        if kwargs or not args or not isinstance(args[0], Tensor):
+            return True
+        dtype = args[0].dtype
+        for arg in args[1:]:
+            if isinstance(arg, Tensor):
+                if arg.dtype is not dtype and arg.dtype.is_floating_point:
+                    return True
+            elif isinstance(arg, (int, float)) and abs(arg) > _FP16_MAX:
+                return True
+        return False
+
+    def apply(self, call: Call) -> Any:
+        _fit_constants(self.rule, call, to_first=True)
+        return super().apply(call)
+
+    def target(self, call: Call) -> torch.dtype | None:
+        if call.written and not call.in_place:
+            return super().target(call)
+        destination: Tensor = call.args[0] if call.args else call.kwargs["input"]
+        return destination.dtype if len(call.dtypes) > 1 and destination.dtype in FLOATS else None
+
+
+class Fill(Promote):
+    """Fits a constant to the call's dtype."""
+
+    def may_act(self, args: Args, kwargs: Kwargs) -> bool:
+        takes_tensor = self.rule.constant_may_be_tensor
+        for arg in (*args, *kwargs.values()) if kwargs else args:
+            if isinstance(arg, (int, float)) and abs(arg) > _FP16_MAX:
+                return True
+        return self.rule.cpu_lacks or (takes_tensor and super().may_act(args, kwargs))
+
+    def apply(self, call: Call) -> Any:
+        _fit_constants(self.rule, call, to_first=self.rule.constant_may_be_tensor)
+        # Where the CPU lacks a 16-bit kernel, it does so only for a mode of padding other than "constant".
+        values = (*call.args, *call.kwargs.values())
+        lacks = self.rule.cpu_lacks and any(isinstance(arg, str) and arg != "constant" for arg in values)
+        return super().apply(call) if lacks else call.run()
+
+
+def _fit_constants(rule: Rule, call: Call, *, to_first: bool) -> None:
+    """Clamp constants to the 16-bit range, so that -1e9 still masks. Infinities stay, as in fp32.
+
+    The dtype is the one that the call names, or else that of its first tensor, or the one that all of them share.
+    """
+    tensors = [arg for arg in (*call.args, *call.kwargs.values()) if isinstance(arg, (Tensor, list))]
+    named = call.kwargs.get("dtype")
+    dtypes = float_dtypes(tensors[:1] if to_first else tensors) if named is None else {named}
+    if len(dtypes) != 1 or dtypes.isdisjoint(NARROW):
+        return
+    dtype = dtypes.pop()
+    limit = _FP16_MAX if dtype is torch.float16 else torch.finfo(dtype).max
+
+    def fit(value: object) -> object:
+        if isinstance(value, (int, float)) and limit < abs(value) < math.inf:
+            return math.copysign(limit, value)
+        if rule.constant_may_be_tensor and isinstance(value, Tensor) and value.dim() == 0:
+            if value.dtype in FLOATS - NARROW:
+                return torch.where(value.abs() == math.inf, value, value.clamp(-limit, limit)).to(dtype)
+        return value
+
+    call.args = [*call.args[: rule.constants_from], *map(fit, call.args[rule.constants_from :])]
+    call.kwargs = {name: fit(value) for name, value in call.kwargs.items()}
