@@ -1,12 +1,13 @@
-"""The only code that changes torch, apex or the interpreter, and its undo."""
+"""The log through which every change to torch, apex or the interpreter is made, and undone."""
 
 from __future__ import annotations
 
 import functools
 import inspect
+import operator
 import sys
 from collections.abc import MutableMapping
-from types import CodeType, FunctionType, ModuleType
+from types import FunctionType, ModuleType
 from typing import Any, Callable, Dict, Hashable, Sequence
 
 import wrapt
@@ -16,20 +17,32 @@ import wrapt.importer
 Function = Callable[..., Any]
 Args = Sequence[Any]
 Kwargs = Dict[str, Any]
+# As in wrapt, a wrapper takes the function, the instance of a method or else None, and the arguments.
+Wrapper = Callable[[Function, Any, Args, Kwargs], object]
 
-_MISSING: Any = object()
+# Setting a name to this value deletes it.
+MISSING = object()
 
 
-def _forward(*args: Any, ampshim_body: Callable[..., Any], **kwargs: Any) -> Any:
+def _forward(*args: Any, ampshim_body: Function, **kwargs: Any) -> Any:
     return ampshim_body(*args, **kwargs)
 
 
-def _set_body(function: Any, code: CodeType, keyword_defaults: dict[str, Any] | None) -> None:
-    function.__code__, function.__kwdefaults__ = code, keyword_defaults
+def _read(owner: Any, name: Hashable) -> object:
+    # getattr() would find an inherited attribute too, and undo must make such a one inherited again.
+    return (owner if isinstance(owner, MutableMapping) else vars(owner)).get(name, MISSING)
+
+
+def _write(owner: Any, name: Any, value: object) -> None:
+    is_mapping = isinstance(owner, MutableMapping)
+    if value is not MISSING:
+        (operator.setitem if is_mapping else setattr)(owner, name, value)
+    elif _read(owner, name) is not MISSING:
+        (operator.delitem if is_mapping else delattr)(owner, name)
 
 
 class Patches:
-    """A log of changes. `undo` reverses them, the newest first."""
+    """A log of changes. `undo` reverses them, the newest first, and keeps what others have changed since."""
 
     def __init__(self) -> None:
         self._undo: list[Callable[[], object]] = []
@@ -49,69 +62,73 @@ class Patches:
         self._claimed.add(key)
         return fresh
 
-    def remember(self, owner: Any, name: str) -> None:
-        """Put this attribute, or this item of a mapping, back on undo, whoever changes it."""
-        if isinstance(owner, MutableMapping):
-            item = owner.get(name, _MISSING)
-            self.on_undo(lambda: owner.pop(name, None) if item is _MISSING else owner.__setitem__(name, item))
-            return
-        # vars(), not getattr(): an inherited attribute must become inherited again.
-        old = vars(owner).get(name, _MISSING)
+    def remember(self, owner: object, name: str) -> None:
+        """Put this attribute, or this item of a mapping, back on undo. It is for one that apex changes itself."""
+        self.on_undo(functools.partial(_write, owner, name, _read(owner, name)))
+
+    def set(self, owner: object, name: Hashable, value: object, live: list[bool] | None = None) -> None:
+        """Set an attribute, or an item of a mapping.
+
+        A wrapper that someone else has wrapped in turn cannot be taken out. Undo then empties the list `live`,
+        which tells the wrapper to pass each call on.
+        """
+        old = _read(owner, name)
+        _write(owner, name, value)
 
         def restore() -> None:
-            if old is not _MISSING:
-                setattr(owner, name, old)
-            elif name in vars(owner):
-                delattr(owner, name)
+            found = _read(owner, name)
+            # os.environ makes a new string at each reading.
+            if found is value or (isinstance(found, str) and found == value):
+                _write(owner, name, old)
+            elif live:
+                live.clear()
 
         self.on_undo(restore)
 
-    def set(self, owner: Any, name: str, value: Any) -> None:
-        self.remember(owner, name)
-        if isinstance(owner, MutableMapping):
-            owner[name] = value
-        else:
-            setattr(owner, name, value)
-
-    def wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    def wrap(self, owner: object, name: str, wrapper: Wrapper) -> None:
         """Wrap a function with wrapt. Not for torch's ops: models hold those, and a wrapt proxy does not pickle."""
-        self.set(owner, name, wrapt.FunctionWrapper(getattr(owner, name), wrapper))
+        live = [True]
+        self.set(owner, name, wrapt.FunctionWrapper(getattr(owner, name), wrapper, lambda: bool(live)), live)
 
-    def replace_generator(self, manager: Any, generator: Callable[..., Any]) -> None:
+    def replace_generator(self, manager: Any, generator: Function) -> None:
         """Give a `contextlib.contextmanager` function a new body, which every alias of it then has too."""
         cell = next(cell for cell in manager.__closure__ if cell.cell_contents is manager.__wrapped__)
         cell.cell_contents = generator
-        self.on_undo(lambda: setattr(cell, "cell_contents", manager.__wrapped__))
+        original = manager.__wrapped__
+        self.on_undo(lambda: setattr(cell, "cell_contents", original) if cell.cell_contents is generator else None)
 
-    def wrap_body(self, function: Any, wrapper: Callable[..., Any]) -> None:
+    def wrap_body(self, function: FunctionType, wrapper: Function) -> None:
         """Make a function with no closure call `wrapper(original, *args, **kwargs)`, for all who hold it already."""
         original = FunctionType(function.__code__, function.__globals__, function.__name__, function.__defaults__)
         original.__kwdefaults__ = function.__kwdefaults__
-        self.set(function, "__signature__", inspect.signature(function))
-        self.on_undo(lambda: _set_body(function, original.__code__, original.__kwdefaults__))
-        _set_body(function, _forward.__code__, {"ampshim_body": functools.partial(wrapper, original)})
 
-    def append(self, items: list[Any], item: Any, *, first: bool = False) -> None:
+        def restore() -> None:
+            if function.__code__ is _forward.__code__:
+                function.__code__, function.__kwdefaults__ = original.__code__, original.__kwdefaults__
+
+        self.set(function, "__signature__", inspect.signature(function))
+        self.on_undo(restore)
+        function.__code__ = _forward.__code__
+        function.__kwdefaults__ = {"ampshim_body": functools.partial(wrapper, original)}
+
+    def append(self, items: list[Any], item: object, *, first: bool = False) -> None:
         items.insert(0 if first else len(items), item)
         self.on_undo(lambda: items.remove(item) if item in items else None)
 
-    def rebind(self, replacements: list[tuple[Any, Any]], spare: tuple[str, ...] = ()) -> None:
+    def rebind(self, replacements: Sequence[tuple[object, object]], spare: tuple[str, ...] = ()) -> None:
         """Update what other modules took with `from torch import mm` before the patch. Pairs are (old, new)."""
         new_by_id = {id(old): new for old, new in replacements}
         spare = ("torch", "ampshim", *spare)
         for module_name, module in list(sys.modules.items()) if new_by_id else ():
             if module_name.partition(".")[0] in spare or not issubclass(type(module), ModuleType):
                 continue
-            # object's own lookup, so that a lazily loaded module stays unloaded.
+            # With object's own lookup, a lazily loaded module stays unloaded.
             namespace = object.__getattribute__(module, "__dict__")
-            if str(namespace.get("__name__")).startswith("ampshim."):  # listed under apex's name
+            # ampshim's own modules are listed under apex's names too.
+            if str(namespace.get("__name__")).startswith("ampshim."):
                 continue
             for name in [name for name, value in list(namespace.items()) if id(value) in new_by_id]:
-                self._rebind_one(namespace, name, new_by_id[id(namespace[name])])
-
-    def _rebind_one(self, namespace: dict[str, Any], name: str, new: Any) -> None:
-        old, namespace[name] = namespace[name], new
-        self.on_undo(lambda: namespace.update({name: old}) if namespace.get(name) is new else None)
+                self.set(namespace, name, new_by_id[id(namespace[name])])
 
     def when_imported(self, name: str, hook: Callable[[ModuleType], None]) -> None:
         """Call `hook` on a module: now if it is loaded, else as soon as it is."""

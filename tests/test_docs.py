@@ -50,10 +50,10 @@ def test_the_speed_page_is_the_stored_results():
 
 
 def test_the_fixes_page_lists_every_fix():
-    from ampshim.installer.engines import ALL_FIXES
+    from ampshim.core.torch_patches.table import FIXES
 
     listed = re.findall(r"^\| `(\w+)` \|", (ROOT / "docs/fixes.md").read_text(), re.M)
-    assert listed == [fix.name for fix in ALL_FIXES]
+    assert listed == [fix.name for fix in FIXES]
 
 
 def test_the_support_page_lists_every_test_that_needs_a_real_gpu():

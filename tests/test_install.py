@@ -75,12 +75,12 @@ def test_the_apex_engine_needs_an_apex():
 
 def test_an_install_that_fails_part_way_changes_nothing(available):
     code = f"""
-        import sys, ampshim, ampshim.installer.engines
+        import sys, ampshim, ampshim.installer.supply
         from tests.programs import order
         if {available == "apex"}:
             ampshim.install("apex"), ampshim.uninstall()
         before, loaded = order.snapshot(), "apex" in sys.modules
-        ampshim.installer.engines.supply.answer_probes = lambda patches: 1 / 0
+        ampshim.installer.supply.answer_probes = lambda patches: 1 / 0
         try:
             ampshim.install({available!r})
         except ZeroDivisionError:

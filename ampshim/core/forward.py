@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import functools
 import types
-from typing import Any, Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..patching import Patches
+from ..patching import MISSING, Args, Function, Kwargs, Patches
 from .base.compat import in_backward, is_compiling
 from .base.containers import map_nested
-from .base.imitation import imitate
-from .base.state import Region, installation, run, thread
+from .base.protocols import State
+from .base.state import Region, current, thread
 from .casts.regions import follow_level
 from .casts.weight_cache import convert
+from .torch_patches.applying import apply
+from .torch_patches.rows import When
 from .training import saved_copies
 
 _DESCRIPTIVE = ("__name__", "__qualname__", "__code__", "__globals__", "__closure__", "__defaults__", "__annotations__")
@@ -31,7 +33,7 @@ class CastForward:
     def __init__(
         self,
         module: torch.nn.Module,
-        inner: Callable[..., Any] | None,
+        inner: Function | None,
         inputs: torch.dtype | None,
         outputs: torch.dtype | None,
     ) -> None:
@@ -45,7 +47,7 @@ class CastForward:
         inputs = self.inputs
         if not is_compiling():
             # A backward pass has its caller's settings, which are not this thread's own to save and restore.
-            if thread.epoch != run.epoch and not in_backward():
+            if thread.level is not current.level and not in_backward():
                 follow_level()
             if saved_copies.watched:
                 saved_copies.pass_on_writes()
@@ -62,7 +64,7 @@ class CastForward:
         return result if self.outputs is None else map_nested(functools.partial(to_dtype, self.outputs), result)
 
     @property
-    def __wrapped__(self) -> Callable[..., Any]:
+    def __wrapped__(self) -> Function:
         """Lets inspect.signature, on which Hugging Face's Trainer relies, see the model's own arguments."""
         return self.inner or types.MethodType(type(self.module).forward, self.module)
 
@@ -78,64 +80,60 @@ def to_dtype(dtype: torch.dtype, value: Any) -> Any:
     return value.to(dtype)
 
 
-def own_forward(model: torch.nn.Module) -> Callable[..., Any] | None:
+def own_forward(model: torch.nn.Module) -> Function | None:
     """The `forward` attribute that the model had before amp."""
     forward = vars(model).get("forward")
     return forward.inner if isinstance(forward, CastForward) else forward
 
 
 def cast_forward(
-    model: torch.nn.Module, inner: Callable[..., Any] | None, inputs: torch.dtype | None, outputs: torch.dtype | None
+    model: torch.nn.Module, inner: Function | None, inputs: torch.dtype | None, outputs: torch.dtype | None
 ) -> None:
     if isinstance(model, torch.jit.ScriptModule) and inner is None:
         inner = model.forward
     vars(model)["forward"] = CastForward(model, inner, inputs, outputs)
-    if installation.patches.claim("replicas"):
-        _rebind_replicas()
-        if hasattr(getattr(torch.jit, "_recursive", None), "create_script_module"):
-            installation.patches.wrap(torch.jit._recursive, "create_script_module", _script)
+    apply(When.MODEL)
 
 
 def _rebind(replica: torch.nn.Module) -> None:
+    """Shallow copies and DataParallel's replicas share the original's attributes, and would all run its weights."""
     forward = vars(replica).get("forward")
     if isinstance(forward, CastForward) and vars(forward).get("module", replica) is not replica:
-        inner: Any = forward.inner
+        inner = forward.inner
         if isinstance(inner, types.MethodType) and inner.__self__ is forward.module:
             inner = types.MethodType(inner.__func__, replica)
         vars(replica)["forward"] = CastForward(replica, inner, forward.inputs, forward.outputs)
 
 
-def _rebind_replicas() -> None:
-    """Shallow copies and DataParallel's replicas share the original's attributes, and would all run its weights."""
-    modern = hasattr(torch.nn.Module, "_replicate_for_data_parallel")
-    owner, name = (torch.nn.Module, "_replicate_for_data_parallel") if modern else (torch.nn.DataParallel, "replicate")
-    original = getattr(owner, name)
-
-    def replicate(*args: Any, **kwargs: Any) -> Any:
-        result = original(*args, **kwargs)
-        for replica in [result] if modern else [module for copy in result for module in copy.modules()]:
-            _rebind(replica)
-        return result
-
-    restore = torch.nn.Module.__setstate__
-
-    def setstate(module: torch.nn.Module, state: Any) -> None:
-        restore(module, state)
-        _rebind(module)
-
-    installation.patches.set(owner, name, imitate(replicate, original))
-    installation.patches.set(torch.nn.Module, "__setstate__", imitate(setstate, restore))
+def replicate(call: Function, original: torch.nn.Module, args: Args, kwargs: Kwargs) -> object:
+    """Today's torch replicates one module at a time. Before 1.5, the only place to patch returns whole models."""
+    result = call(*args, **kwargs)
+    for replica in [each for copy in result for each in copy.modules()] if isinstance(result, list) else [result]:
+        _rebind(replica)
+    return result
 
 
-def _script(call: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
+def setstate(call: Function, module: torch.nn.Module, args: Args, kwargs: Kwargs) -> None:
+    call(*args, **kwargs)
+    _rebind(module)
+
+
+def getstate(call: Function, module: torch.nn.Module, args: Args, kwargs: Kwargs) -> State:
+    """At O1, a model's CastForward only brings older threads up to date. A saved model has no use for it."""
+    state: State = call()
+    forward = state.get("forward")
+    if isinstance(forward, CastForward) and forward.inputs is forward.outputs is forward.inner is None:
+        del state["forward"]
+    return state
+
+
+def script(call: Function, _: None, args: Args, kwargs: Kwargs) -> object:
     """TorchScript compiles the model's own forward. The casts go around the result, and not into a saved file."""
     model, hidden = args[0], Patches()
     for module in model.modules():
         forward = vars(module).get("forward")
         if isinstance(forward, CastForward):
-            hidden.set(vars(module), "forward", forward.inner)
-            if forward.inner is None:
-                del vars(module)["forward"]
+            hidden.set(vars(module), "forward", MISSING if forward.inner is None else forward.inner)
     try:
         scripted = call(*args, **kwargs)
     finally:

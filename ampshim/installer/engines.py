@@ -9,27 +9,24 @@ from typing import Iterable
 
 import torch
 
-from .. import repair
 from ..core.base.compat import OLDEST_FOR_BUILTIN, TORCH, has_gpu
 from ..core.base.messages import log
-from ..core.base.state import installation, run
-from ..core.casts import weight_cache
-from ..core.casts.regions import follow_level
-from ..core.torch_patches.table import NATIVE_RNN, SHARED, Fix
-from ..diagnose.overflow.advice import DIAGNOSTICS
-from ..repair.extensions import EXTENSIONS
-from ..repair.imports import import_apex
-from . import supply
+from ..core.base.state import current, installation
+from ..core.torch_patches import switching
+from ..core.torch_patches.applying import apply_fix, holds
+from ..core.torch_patches.rows import Engine, Fix, When
+from ..core.torch_patches.table import APEX, BUILTIN, FIXES, NO_ENGINE, TABLE
+from ..patching import Patches
 from .detection import Apex, Kind, find_apex
+from .loading import import_apex
 from .report import APPLIED, NOT_NEEDED, SKIPPED, Status
-from .settings import Settings
+from .settings import BOOT, Settings
 
-ALL_FIXES = (*repair.FIXES, *SHARED, supply.MODULES, EXTENSIONS, DIAGNOSTICS)
 _NEEDS_NEWER = f"The built-in engine needs torch 2.3 or later, and this is torch {torch.__version__}."
 
 
 def check_fix_names(names: Iterable[str]) -> None:
-    known = [fix.name for fix in ALL_FIXES]
+    known = [fix.name for fix in FIXES]
     unknown = sorted(map(repr, set(names) - set(known)))
     if unknown:
         raise ValueError(f"Unknown fix {', '.join(unknown)} in skip. The fixes are: {', '.join(known)}.")
@@ -37,45 +34,51 @@ def check_fix_names(names: Iterable[str]) -> None:
 
 def start(settings: Settings) -> Status:
     _refuse_if_late()
-    patches = installation.patches
-    installation.skipped, installation.bfloat16 = settings.skip, settings.dtype == "bfloat16"
     apex = find_apex()
-    engine, reason = _choose(settings, apex)
-    if engine == "builtin":
-        reason += supply.provide_amp(patches, apex)
-    # The built-in engine has apex's repairs by construction, apart from the added rules.
-    own: dict[str | None, tuple[Fix, ...]] = {
-        "apex": ALL_FIXES,
-        "builtin": (*SHARED, supply.MODULES, EXTENSIONS, DIAGNOSTICS),
-        None: (NATIVE_RNN,),
-    }
+    installation.left_out, installation.bfloat16 = set(settings.skip), settings.dtype == "bfloat16"
+    engine, installation.reason = _choose(settings, apex)
+    installation.engine, installation.vendor = engine.name, apex.vendor
+    installation.environment = replace(settings, engine=engine.name or "auto").environment()
     states = {}
-    for fix in ALL_FIXES:
-        if fix.name in settings.skip:
-            states[fix.name] = SKIPPED
-        elif fix in own[engine] and fix.needed():
-            fix.apply(patches)
-            states[fix.name] = APPLIED
+    # Whether a fix is needed can depend on those before it, such as on the apex that they have loaded.
+    for fix in TABLE:
+        states[fix.name] = _state(fix, engine, settings)
+        if states[fix.name] == APPLIED:
+            apply_fix(fix, When.INSTALL, installation.patches)
         else:
-            states[fix.name] = APPLIED if (engine, fix.name) == ("builtin", "rules") else NOT_NEEDED
-    if engine == "apex":
-        repair.track_levels(patches)
-    if engine is not None:
-        supply.answer_probes(patches)
-    for name, value in replace(settings, engine=engine or "auto").environment().items():
-        patches.set(os.environ, name, value)
+            installation.left_out.add(fix.name)
     installation.active = True
-    log.info("Installed the %s engine: %s.", engine, reason)
-    return Status(True, engine, reason, settings.dtype, states, {fix.name: fix.symptom for fix in ALL_FIXES})
+    log.info("Installed the %s engine: %s.", engine.name, installation.reason)
+    symptoms = {fix.name: fix.symptom for fix in TABLE if fix.symptom is not None}
+    states = {name: states[name] for name in symptoms}
+    return Status(True, engine.name, installation.reason, settings.dtype, states, symptoms)
+
+
+def _state(fix: Fix, engine: Engine, settings: Settings) -> str:
+    if fix.name in settings.skip and fix.name not in engine.inherent:
+        return SKIPPED
+    return APPLIED if engine in fix.engines and holds(fix.needed) else NOT_NEEDED
+
+
+def export_settings(patches: Patches) -> None:
+    if BOOT not in os.environ.get("PYTHONPATH", "").split(os.pathsep):
+        patches.on_undo(_leave_pythonpath)
+    for name, value in installation.environment.items():
+        patches.set(os.environ, name, value)
+
+
+def _leave_pythonpath() -> None:
+    """If the script has added to PYTHONPATH since `install`, only ampshim's own entry goes."""
+    paths = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    if BOOT in paths:
+        os.environ["PYTHONPATH"] = os.pathsep.join(path for path in paths if path != BOOT)
 
 
 def stop() -> None:
-    run.stop()
-    run.verbosity = 1
-    follow_level()
-    weight_cache.clear()
+    switching.stop()
+    current.verbosity = 1
     installation.patches.undo()
-    installation.active, installation.bfloat16, installation.skipped = False, False, frozenset()
+    vars(installation).update(vars(type(installation)()), patches=installation.patches)
 
 
 def _refuse_if_late() -> None:
@@ -87,30 +90,16 @@ def _refuse_if_late() -> None:
         )
 
 
-def _choose(settings: Settings, apex: Apex) -> tuple[str | None, str]:
+def _choose(settings: Settings, apex: Apex) -> tuple[Engine, str]:
     """The engine and the reason. For the apex engine, real apex has been imported on return."""
-    can_build = TORCH >= OLDEST_FOR_BUILTIN
-    if settings.engine == "builtin" or settings.dtype == "bfloat16":
+    can_build, asked = TORCH >= OLDEST_FOR_BUILTIN, {APEX.name: APEX, BUILTIN.name: BUILTIN}.get(settings.engine)
+    if asked is BUILTIN or installation.bfloat16:
         if not can_build:
             raise RuntimeError(f"{_NEEDS_NEWER} Upgrade torch, or use engine='apex' in fp16, with apex installed.")
-        return "builtin", "it was asked for" if settings.engine == "builtin" else "bfloat16 needs it"
+        return BUILTIN, "it was asked for" if asked else "bfloat16 needs it"
     if apex.kind is not Kind.WITH_AMP:
-        removal = "Run `pip uninstall apex`. " if apex.kind is Kind.UNRELATED else ""
-        if settings.engine == "apex":
-            raise RuntimeError(
-                f"engine='apex' needs NVIDIA's or ROCm's apex.amp, but {apex.kind.value}. {removal}"
-                "Use engine='builtin', or install a version of apex that has amp (NVIDIA's up to 25.04)."
-            )
-        if can_build:
-            return "builtin", apex.kind.value
-        if NATIVE_RNN.needed():
-            return None, f"{apex.kind.value} and the built-in engine needs torch 2.3, so only torch is repaired"
-        raise RuntimeError(
-            f"{_NEEDS_NEWER} There is no apex.amp to repair either: {apex.kind.value}. {removal}"
-            "Upgrade torch, or install a version of NVIDIA's apex that has amp."
-        )
-
-    if settings.engine == "apex":
+        return _choose_without_amp(asked, apex.kind)
+    if asked:
         reason = "it was asked for"
     elif "apex.amp" in sys.modules:
         reason = "apex.amp is already imported"
@@ -119,13 +108,30 @@ def _choose(settings: Settings, apex: Apex) -> tuple[str | None, str]:
     elif has_gpu():
         reason = "apex has amp, and there is a GPU"
     else:
-        return "builtin", "there is no GPU for apex's amp to run on"
+        return BUILTIN, "there is no GPU for apex's amp to run on"
     try:
         import_apex(installation.patches)
     except Exception as error:
         problem = f"the installed apex does not import ({type(error).__name__}: {error})"
-        if settings.engine == "apex" or not can_build:
+        if asked or not can_build:
             cure = "Use engine='builtin', or reinstall" if can_build else "Reinstall"
             raise RuntimeError(f"The apex engine cannot start: {problem}. {cure} apex for this torch.") from error
-        return "builtin", problem
-    return "apex", reason
+        return BUILTIN, problem
+    return APEX, reason
+
+
+def _choose_without_amp(asked: Engine | None, kind: Kind) -> tuple[Engine, str]:
+    removal = "Run `pip uninstall apex`. " if kind is Kind.UNRELATED else ""
+    if asked is APEX:
+        raise RuntimeError(
+            f"engine='apex' needs NVIDIA's or ROCm's apex.amp, but {kind.value}. {removal}"
+            "Use engine='builtin', or install a version of apex that has amp (NVIDIA's up to 25.04)."
+        )
+    if TORCH >= OLDEST_FOR_BUILTIN:
+        return BUILTIN, kind.value
+    if any(NO_ENGINE in fix.engines and holds(fix.needed) for fix in FIXES):
+        return NO_ENGINE, f"{kind.value} and the built-in engine needs torch 2.3, so only torch is repaired"
+    raise RuntimeError(
+        f"{_NEEDS_NEWER} There is no apex.amp to repair either: {kind.value}. {removal}"
+        "Upgrade torch, or install a version of NVIDIA's apex that has amp."
+    )

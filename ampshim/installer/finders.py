@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from typing import Any
 
+_SUPPLIED = "it supplies apex.amp, fp16_utils, multi_tensor_apply, normalization, optimizers and parallel"
 _ADVICE = {
     "amp_C": "use torch's _foreach ops, or apex.optimizers, which needs no compiled extension here",
     "apex_C": "use torch._utils._flatten_dense_tensors",
@@ -27,7 +28,7 @@ class Absent:
             return
         # importlib.util.find_spec must answer None. Only an import may fail.
         if sys._getframe(2).f_code.co_name == "_find_and_load_unlocked":
-            advice = _ADVICE.get(name, "see docs/apex-names.md in ampshim for what is supplied")
+            advice = _ADVICE.get(name, _SUPPLIED)
             # With `name` set, `from apex import contrib` would replace this error with a plain ImportError.
             raise ModuleNotFoundError(f"No module named {name!r}: ampshim does not supply it; {advice}.")
 

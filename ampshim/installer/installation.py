@@ -11,6 +11,7 @@ from .settings import Settings
 
 _lock = threading.RLock()
 _status = Status()
+_skip: frozenset[str] = frozenset()
 
 
 def install(engine: str = "auto", *, dtype: Any = None, skip: str | Iterable[str] = ()) -> Status:
@@ -19,7 +20,7 @@ def install(engine: str = "auto", *, dtype: Any = None, skip: str | Iterable[str
     `engine` is "apex", "builtin" or "auto". `dtype="bfloat16"` runs O1 to O3 in bf16. `skip` names fixes to
     leave out, as `status()` lists them. A second call is harmless, and a call that fails changes nothing.
     """
-    global _status
+    global _status, _skip
     with _lock:
         settings = Settings.resolve(engine, dtype, skip)
         from . import engines
@@ -32,7 +33,7 @@ def install(engine: str = "auto", *, dtype: Any = None, skip: str | Iterable[str
         for launcher in waiting:
             launcher.ampshim_armed = False
         try:
-            _status = engines.start(settings)
+            _status, _skip = engines.start(settings), settings.skip
         except BaseException:
             engines.stop()
             for launcher in waiting:
@@ -65,9 +66,8 @@ def _launchers() -> list[Any]:
 
 
 def _check_same(settings: Settings) -> None:
-    skipped = {name for name, state in _status.fixes.items() if state == "skipped"}
-    if settings.engine not in ("auto", _status.engine) or settings.dtype != _status.dtype or settings.skip != skipped:
+    if settings.engine not in ("auto", _status.engine) or settings.dtype != _status.dtype or settings.skip != _skip:
         raise RuntimeError(
             f"ampshim is already installed with engine={_status.engine!r}, dtype={_status.dtype!r} and "
-            f"skip={sorted(skipped)}. Call ampshim.uninstall() before installing it with other settings."
+            f"skip={sorted(_skip)}. Call ampshim.uninstall() before installing it with other settings."
         )

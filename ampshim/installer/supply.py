@@ -7,16 +7,15 @@ import importlib.util
 import sys
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any
 
 from .. import builtin
-from ..core.base.compat import OLDEST_FOR_BUILTIN, TORCH, has_gpu
+from ..core.base.compat import has_gpu
 from ..core.base.messages import log
-from ..core.torch_patches.table import Fix
-from ..patching import Patches
-from ..repair.imports import import_apex
-from .detection import Apex, find_apex, loaded_modules
+from ..core.base.state import installation
+from ..patching import MISSING, Patches
+from .detection import find_apex, loaded_modules
 from .finders import Absent, Metadata
+from .loading import import_apex
 
 _BUILTIN = "ampshim.builtin."
 _OWN_FILE = builtin.__file__
@@ -24,20 +23,22 @@ _OTHERS = ("multi_tensor_apply", "fp16_utils", "normalization", "optimizers", "p
 _EXTENSIONS = {"optimizers": "amp_C", "normalization": "fused_layer_norm_cuda", "parallel": "apex_C"}
 
 
-def provide_amp(patches: Patches, apex: Apex) -> str:
-    """Make `apex.amp` the built-in one. Returns a remark for the status if the rest of apex had to go too."""
-    from ..builtin._engine import engine
-
-    engine.prepare(patches)
+def provide_amp(patches: Patches) -> None:
+    """Make `apex.amp` the built-in one."""
+    apex = find_apex()
     old = sys.modules.get("apex.amp")
-    _forget(patches, [name for name in loaded_modules() if not apex.is_real or name.split(".")[1:2] == ["amp"]])
-    amp, remark = _alias(patches, "amp"), ""
+    for name in loaded_modules():
+        if not apex.is_real or name.split(".")[1:2] == ["amp"]:
+            patches.set(sys.modules, name, MISSING)
+    amp = _alias(patches, "amp")
+    patches.on_undo(amp.frontend.forget)
     if apex.is_real:
         try:
             import_apex(patches, keep=False)
         except Exception as error:
-            remark = f"; the installed apex does not import ({type(error).__name__}: {error}), so all of it is replaced"
-            log.warning("ampshim: %s.", remark[2:])
+            remark = f"the installed apex does not import ({type(error).__name__}: {error}), so all of it is replaced"
+            log.warning("ampshim: %s.", remark)
+            installation.reason += f"; {remark}"
     if "apex" not in sys.modules:
         package = importlib.util.module_from_spec(ModuleSpec("apex", None, origin="ampshim", is_package=True))
         package.__doc__, package.__file__ = "apex, as supplied by ampshim.", _OWN_FILE
@@ -45,7 +46,6 @@ def provide_amp(patches: Patches, apex: Apex) -> str:
     patches.set(sys.modules["apex"], "amp", amp)
     if old is not None:
         _redirect(patches, old, amp, [name for name in amp.__all__ if hasattr(old, name)], (old, amp))
-    return remark
 
 
 def answer_probes(patches: Patches) -> None:
@@ -53,7 +53,7 @@ def answer_probes(patches: Patches) -> None:
     patches.append(sys.meta_path, Absent())
 
 
-def _provide_the_rest(patches: Patches) -> None:
+def provide_the_rest(patches: Patches) -> None:
     package = sys.modules["apex"]
     real = None if package.__file__ == _OWN_FILE else find_apex()
     for name in _OTHERS:
@@ -90,12 +90,12 @@ def extension_error(name: str) -> str | None:
     return None
 
 
-def _redirect(patches: Patches, old: Any, new: Any, names: list[str], *more: tuple[Any, Any]) -> None:
+def _redirect(patches: Patches, old: object, new: object, names: list[str], *more: tuple[object, object]) -> None:
     """Reach the scripts that imported these names before `install`. apex's own modules keep what they have."""
     patches.rebind([*more, *((getattr(old, name), getattr(new, name)) for name in names)], spare=("apex",))
 
 
-def _alias(patches: Patches, name: str) -> Any:
+def _alias(patches: Patches, name: str) -> ModuleType:
     """Enter a built-in package, with all inside it, in sys.modules under apex's name."""
     package = importlib.import_module(_BUILTIN + name)
     for alias, module in _submodules(name).items():
@@ -103,7 +103,7 @@ def _alias(patches: Patches, name: str) -> Any:
     return package
 
 
-def _submodules(name: str) -> dict[str, Any]:
+def _submodules(name: str) -> dict[str, ModuleType]:
     found = {
         "apex." + full[len(_BUILTIN) :]: module
         for full, module in list(sys.modules.items())
@@ -112,17 +112,3 @@ def _submodules(name: str) -> dict[str, Any]:
     for module in list(found.values()):
         found.update({f"apex.{alias}": value for alias, value in getattr(module, "_ALIASES", {}).items()})
     return found
-
-
-def _forget(patches: Patches, names: list[str]) -> None:
-    for name in names:
-        patches.remember(sys.modules, name)
-        del sys.modules[name]
-
-
-MODULES = Fix(
-    "modules",
-    "apex.optimizers, apex.normalization, apex.parallel or apex.fp16_utils is missing, or lacks its extension.",
-    _provide_the_rest,
-    needed=lambda: TORCH >= OLDEST_FOR_BUILTIN,
-)

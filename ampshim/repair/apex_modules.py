@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import inspect
 import sys
-from typing import Any, Callable
+from typing import Any
 
-from ..patching import Patches
+from ..patching import Args, Function, Kwargs
 
 
 def amp(name: str = "") -> Any:
@@ -18,14 +18,7 @@ def amp_state() -> Any:
     return amp("_amp_state")._amp_state
 
 
-def wrap_public(patches: Patches, module: str, name: str, wrapper: Callable[..., Any]) -> None:
-    """Wrap a function that apex.amp also exports, and that a script may have imported already."""
-    original = getattr(amp(module), name)
-    patches.wrap(amp(module), name, wrapper)
-    patches.rebind([(original, getattr(amp(module), name))])
-
-
-def by_name(function: Callable[..., Any], args: Any, kwargs: Any) -> dict[str, Any]:
+def by_name(function: Function, args: Args, kwargs: Kwargs) -> Kwargs:
     """A call's arguments by name. ROCm's fork has more of them, in the middle."""
     bound = inspect.signature(inspect.unwrap(function)).bind(*args, **kwargs)
     bound.apply_defaults()

@@ -10,35 +10,31 @@ from ..core.base.containers import float_dtypes
 from ..core.base.imitation import lookup
 from ..core.casts import wrappers
 from ..core.casts.rule_table import RULES
-from ..patching import Patches
+from ..patching import Args, Function, Kwargs
 from .apex_modules import amp, by_name
 
 _TARGETS = {"maybe_half": "float16", "maybe_float": "float32", "maybe_bfloat16": "bfloat16"}
 
 
-def apply(patches: Patches) -> None:
-    wrap = amp("wrap")
-    patches.wrap(wrap, "make_cast_wrapper", _for_decorator)
-    patches.wrap(wrap, "make_promote_wrapper", lambda _, __, args, kwargs: wrappers.to_widest(args[0]))
-    patches.wrap(wrap, "cached_cast", _factory(_cast))
-    patches.wrap(wrap, "promote", _factory(lambda function, _: wrappers.to_widest(function)))
-    patches.wrap(wrap, "sequence_promote", _factory(lambda function, _: wrappers.to_widest(function)))
-    patches.wrap(wrap, "promote_match_arg0", _factory(lambda function, _: wrappers.to_widest(function, in_place=True)))
-    patches.wrap(wrap, "err_if_any_half", _unless_in_place)
-    patches.wrap(wrap, "err_if_arg0_half", _unless_in_place)
+def cached_cast(call: Function, _: None, args: Args, kwargs: Kwargs) -> None:
+    _put(by_name(call, args, kwargs), _casting)
 
 
-def _factory(make: Callable[[Any, dict[str, Any]], Any]) -> Callable[..., None]:
-    def install(call: Callable[..., None], _: Any, args: Any, kwargs: Any) -> None:
-        given = by_name(call, args, kwargs)
-        function = lookup(given["mod"], given["fn"])
-        if function is not None:
-            amp("utils").set_func_save(given["handle"], given["mod"], given["fn"], make(function, given))
-
-    return install
+def promote(call: Function, _: None, args: Args, kwargs: Kwargs) -> None:
+    _put(by_name(call, args, kwargs), lambda function, _: wrappers.to_widest(function))
 
 
-def _cast(function: Any, given: dict[str, Any]) -> Any:
+def promote_in_place(call: Function, _: None, args: Args, kwargs: Kwargs) -> None:
+    _put(by_name(call, args, kwargs), lambda function, _: wrappers.to_widest(function, in_place=True))
+
+
+def _put(given: Kwargs, make: Callable[[Function, Kwargs], Function]) -> None:
+    function = lookup(given["mod"], given["fn"])
+    if function is not None:
+        amp("utils").set_func_save(given["handle"], given["mod"], given["fn"], make(function, given))
+
+
+def _casting(function: Function, given: Kwargs) -> Function:
     dtype = _target(given["cast_fn"])
     torch_op = wrappers.is_torch_namespace(given["mod"])
     sparse = torch_op and given["fn"] in RULES and RULES[given["fn"]].sparse
@@ -54,16 +50,20 @@ def _cast(function: Any, given: dict[str, Any]) -> Any:
     return announce
 
 
-def _for_decorator(call: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
+def make_promote_wrapper(call: Function, _: None, args: Args, kwargs: Kwargs) -> Function:
+    return wrappers.to_widest(args[0])
+
+
+def make_cast_wrapper(call: Function, _: None, args: Args, kwargs: Kwargs) -> Function:
     return wrappers.to_dtype(args[0], _target(args[1]), float64=True)
 
 
-def _target(cast_function: Any) -> torch.dtype:
+def _target(cast_function: Function) -> torch.dtype:
     dtype: torch.dtype = getattr(torch, _TARGETS[getattr(cast_function, "func", cast_function).__name__])
     return dtype
 
 
-def _unless_in_place(call: Callable[..., None], _: Any, args: Any, kwargs: Any) -> None:
+def unless_in_place(call: Function, _: None, args: Args, kwargs: Kwargs) -> None:
     """apex refuses `exp_` and its kind on 16 bits. They work, and round once. A ban by name stays."""
     if not args[1].endswith("_"):
         call(*args, **kwargs)

@@ -1,87 +1,86 @@
-"""Following apex from one level to the next, so that each ends cleanly."""
+"""Following apex from one level to the next, so that each starts with its fixes and ends cleanly."""
 
 from __future__ import annotations
 
-from typing import Any, Callable
+import functools
+import os
 
 import torch
 
 from ..core.base import arguments
 from ..core.base.compat import NARROW
 from ..core.base.imitation import replace
-from ..core.base.state import installation, run
-from ..core.casts import weight_cache
-from ..core.casts.regions import is_active_flag
-from ..core.training import attaching
-from ..patching import Patches
-from .apex_modules import amp, amp_state, by_name, wrap_public
+from ..core.base.protocols import Options
+from ..core.base.state import Level, current, installation
+from ..core.forward import own_forward
+from ..core.torch_patches import switching
+from ..core.torch_patches.applying import in_force
+from ..core.training.attaching import as_list
+from ..patching import Args, Function, Kwargs, Patches
+from . import cast_lists, model, optimizer, registration
+from .apex_modules import amp, amp_state, by_name
 
 
-def track_levels(patches: Patches) -> None:
+def restore_on_undo(patches: Patches) -> None:
     state = vars(amp_state())
     before = dict(state)
     patches.on_undo(lambda: (state.clear(), state.update(before)))
     patches.remember(amp("amp"), "_DECORATOR_HANDLE")
-    handle = amp("handle").AmpHandle
-    patches.set(handle, "_is_active", is_active_flag)
-    patches.wrap(handle, "_deactivate", _deactivate)
-    patches.wrap(handle, "_clear_cache", _clear_cache)
-    patches.wrap(amp("utils"), "set_func_save", _set_func_save)
-    patches.wrap(amp("frontend"), "_initialize", _initialize)
-    wrap_public(patches, "frontend", "initialize", _check_and_initialize)
-    wrap_public(patches, "amp", "init", _init)
+    # ROCm's `initialize` sets this variable.
+    patches.remember(os.environ, "APEX_AMP_ENABLED")
+    for queue in registration.queues() if in_force("registration") else ():
+        patches.on_undo(functools.partial(queue.intersection_update, set(queue)))
 
 
-def _stop() -> None:
-    run.stop()
-    weight_cache.clear()
-
-
-def _set_func_save(call: Callable[..., None], _: Any, args: Any, kwargs: Any) -> None:
-    """apex's own undo goes in the wrong order, and turns inherited attributes into own ones."""
-    handle, owner, name, wrapper = args
-    handle._all_wrappers.append((owner, name, wrapper))
-    replace(run.patches, owner, name, wrapper)
-
-
-def _deactivate(call: Callable[..., None], handle: Any, args: Any, kwargs: Any) -> None:
-    if handle is amp("amp")._DECORATOR_HANDLE:
-        _stop()
-
-
-def _clear_cache(call: Callable[..., None], handle: Any, args: Any, kwargs: Any) -> None:
-    call()
-    weight_cache.clear()
-
-
-def _init(call: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
-    given = by_name(call, args, kwargs)
-    _stop()
-    if given["enabled"]:
-        run.dtype, run.ambient = given.get("patch_type", torch.float16), True
-        run.patches.remember(torch.nn.modules.rnn, "_VF")
-        run.patches.remember(amp("amp"), "_DECORATOR_HANDLE")
-        run.patches.remember(amp_state(), "handle")
-    return call(*args, **kwargs)
-
-
-def _check_and_initialize(call: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
+def check(call: Function, _: None, args: Args, kwargs: Kwargs) -> object:
     given = by_name(call, args, kwargs)
     if given["enabled"]:
         arguments.check_opt_level(given["opt_level"], amp("frontend").opt_levels)
     else:
-        _stop()
+        switching.stop()
     return call(*args, **kwargs)
 
 
-def _initialize(call: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
+def set_up(call: Function, _: None, args: Args, kwargs: Kwargs) -> object:
+    """At O1, apex goes on to call `init`, which starts that level."""
     given = by_name(call, args, kwargs)
-    options, models = given["properties"], arguments.model_list(given["models"])
-    _stop()
-    run.verbosity = amp_state().verbosity
-    if options.cast_model_type in NARROW:
-        run.dtype = options.cast_model_type
-    result = call(*args, **kwargs)
+    options: Options = given["properties"]
+    models, optimizers = arguments.model_list(given["models"]), as_list(given["optimizers"])
+    forwards = [own_forward(each) for each in models]
+    switching.start(Level(options.cast_model_type if options.cast_model_type in NARROW else None))
+    current.verbosity = amp_state().verbosity
+    takes_over = in_force("optimizer") and optimizer.can_take_over(optimizers)
+    result = call(**{**given, "optimizers": None} if takes_over else given)
+    if in_force("model"):
+        for each, forward in zip(models, forwards):
+            model.repair(each, forward, options.cast_model_type or None, given["cast_model_outputs"])
+    if takes_over:
+        optimizer.take_over(optimizers, options)
+        result = arguments.result(given["models"], given["optimizers"])
     for observer in installation.on_initialize:
-        observer(models, attaching.as_list(given["optimizers"]), options)
+        observer(models, optimizers, options)
     return result
+
+
+def init(call: Function, _: None, args: Args, kwargs: Kwargs) -> object:
+    given = by_name(call, args, kwargs)
+    switching.start(Level(given.get("patch_type", torch.float16), is_o1=True) if given["enabled"] else Level())
+    if given["enabled"]:
+        # apex is about to replace these itself.
+        current.level.patches.remember(torch.nn.modules.rnn, "_VF")
+        current.level.patches.remember(amp("amp"), "_DECORATOR_HANDLE")
+        current.level.patches.remember(amp_state(), "handle")
+    # apex empties its queues of registered functions, and would not have them for the next level.
+    queued = [(queue, set(queue)) for queue in registration.queues() if in_force("registration")]
+    try:
+        return cast_lists.init(functools.partial(call, *args, **kwargs)) if in_force("rules") else call(*args, **kwargs)
+    finally:
+        for queue, entries in queued:
+            queue.update(entries)
+
+
+def set_func_save(call: Function, _: None, args: Args, kwargs: Kwargs) -> None:
+    """apex's own undo goes in the wrong order, and turns inherited attributes into own ones."""
+    handle, owner, name, wrapper = args
+    handle._all_wrappers.append((owner, name, wrapper))
+    replace(current.level.patches, owner, name, wrapper)

@@ -2,26 +2,25 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Mapping
+from typing import Mapping
 
-from ..core.base.protocols import State
+from ..core.base.protocols import LossScale, State
 from ..core.training import scalers
-from ..patching import Patches
-from .apex_modules import amp, amp_state, wrap_public
+from ..patching import Args, Function, Kwargs, Patches
+from .apex_modules import amp, amp_state
 
 
-def apply(patches: Patches) -> None:
-    patches.wrap(amp("scaler").LossScaler, "update_scale", _update_scale)
-    for function in (state_dict, load_state_dict):
-        name = function.__name__
-        if hasattr(amp(), name):
-            wrap_public(patches, "frontend", name, lambda _, __, args, kwargs, new=function: new(*args, **kwargs))
+def supply_state_dict(patches: Patches) -> None:
+    for new in (state_dict, load_state_dict):
+        old = getattr(amp(), new.__name__, None)
+        if old is None:
+            patches.set(amp(), new.__name__, new)
         else:
-            patches.set(amp(), name, function)
+            patches.rebind([(old, new)])
 
 
-def _update_scale(call: Callable[..., Any], scaler: Any, args: Any, kwargs: Any) -> Any:
-    skip = call(*args, **kwargs)
+def update_scale(call: Function, scaler: LossScale, args: Args, kwargs: Kwargs) -> bool:
+    skip: bool = call(*args, **kwargs)
     if skip and not scaler._min_loss_scale:
         scaler._loss_scale = max(scaler._loss_scale, scalers.LOWEST_SCALE)
     return skip

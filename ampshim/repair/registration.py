@@ -1,41 +1,22 @@
-"""`amp.register_*_function` holds from when it is called, and through every later `initialize`."""
+"""`amp.register_*_function` holds from when it is called."""
 
 from __future__ import annotations
 
-import functools
-from typing import Any, Callable
-
-from ..core.base.state import run
+from ..core.base.state import current
 from ..core.casts import wrappers
-from ..patching import Patches
+from ..patching import Args, Function, Kwargs
 from ..rules import Policy
-from .apex_modules import amp, by_name, wrap_public
+from .apex_modules import amp, by_name
 
-_POLICIES = {"half": Policy.HALF, "bfloat16": Policy.HALF, "float": Policy.FLOAT, "promote": Policy.PROMOTE}
-
-
-def apply(patches: Patches) -> None:
-    module = amp("amp")
-    queues = [module._USER_CAST_REGISTRY, module._USER_PROMOTE_REGISTRY]
-    for queue in queues:
-        patches.on_undo(functools.partial(queue.intersection_update, set(queue)))
-
-    def init(call: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
-        registered = [set(queue) for queue in queues]
-        try:
-            return call(*args, **kwargs)
-        finally:
-            for queue, entries in zip(queues, registered):
-                queue.update(entries)
-
-    wrap_public(patches, "amp", "init", init)
-    for kind, policy in _POLICIES.items():
-        if hasattr(module, f"register_{kind}_function"):
-            wrap_public(patches, "amp", f"register_{kind}_function", functools.partial(_register, policy))
+_POLICIES = {"register_float_function": Policy.FLOAT, "register_promote_function": Policy.PROMOTE}
 
 
-def _register(policy: Policy, call: Callable[..., None], _: Any, args: Any, kwargs: Any) -> None:
+def queues() -> list[set[object]]:
+    return [amp("amp")._USER_CAST_REGISTRY, amp("amp")._USER_PROMOTE_REGISTRY]
+
+
+def register(call: Function, _: None, args: Args, kwargs: Kwargs) -> None:
     call(*args, **kwargs)
-    if run.ambient:
+    if current.level.is_o1:
         given = by_name(call, args, kwargs)
-        wrappers.register(given["module"], given["name"], policy)
+        wrappers.register(given["module"], given["name"], _POLICIES.get(call.__name__, Policy.HALF))

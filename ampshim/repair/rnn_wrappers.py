@@ -2,21 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable
+from typing import Any
 
 from ..core.base.imitation import lookup
-from ..core.base.state import Region, run, thread
+from ..core.base.state import Region, current, thread
 from ..core.casts import rnn
-from ..patching import Patches
+from ..patching import Args, Function, Kwargs
 from ..rules import Rule
 from .apex_modules import amp, by_name
 
 
-def apply(patches: Patches) -> None:
-    patches.wrap(amp("wrap"), "new_rnn_cast", _install)
-
-
-def _install(call: Callable[..., None], _: Any, args: Any, kwargs: Any) -> None:
+def new_rnn_cast(call: Function, _: None, args: Args, kwargs: Kwargs) -> None:
     """apex wraps one of the two places where a kernel is looked up, and today's nn.RNN uses the other."""
     given = by_name(call, args, kwargs)
     for owner, key, rule in rnn.entry_points():
@@ -24,10 +20,10 @@ def _install(call: Callable[..., None], _: Any, args: Any, kwargs: Any) -> None:
             amp("utils").set_func_save(given["handle"], owner, key, _narrowing(rule, lookup(owner, key)))
 
 
-def _narrowing(rule: Rule, kernel: Callable[..., Any]) -> Callable[..., Any]:
+def _narrowing(rule: Rule, kernel: Function) -> Function:
     def wrapper(*args: Any) -> Any:
-        if run.dtype is None or thread.region is not Region.NORMAL or not args[0].is_cuda:
+        if current.level.dtype is None or thread.region is not Region.NORMAL or not args[0].is_cuda:
             return kernel(*args)
-        return kernel(*rnn.cast_arguments(rule, args, run.dtype))
+        return kernel(*rnn.cast_arguments(rule, args, current.level.dtype))
 
     return wrapper

@@ -37,10 +37,11 @@ def start(engine, **options):
         ampshim.install(engine="apex")
         ampshim.uninstall()
         from ampshim.patching import Patches
-        from ampshim.repair.imports import replace_backends
+        from ampshim.repair import imports
 
         if TREE == "2019" and TORCH >= (1, 3):
-            replace_backends(Patches())
+            for name in ("has_func", "get_func"):
+                Patches().wrap(sys.modules["apex.amp.utils"], name, getattr(imports, name))
             sys.modules["apex.amp.utils"].set_func = lambda owner, name, new: Patches().set(owner, name, new)
     else:
         ampshim.install(engine=engine, **options)

@@ -7,25 +7,27 @@ from __future__ import annotations
 
 import functools
 import warnings
-from typing import Any, Callable, Iterator
+from typing import Any, Iterator
 
 import torch
+from torch._ops import OpOverload
 
 from ...core.base.compat import AUTOCAST_KEYS, autocast_dtype, autocast_off
-from ...core.base.state import run
+from ...core.base.state import current
 from ...core.casts.policies import Call, policy_of
 from ...core.casts.rule_table import RULES
+from ...patching import Function, Patches
 from ...rules import BACKEND_PREFIXES, Policy, Rule
 
 
-def install(rules: list[Rule]) -> None:
+def install(rules: list[Rule], patches: Patches) -> None:
     """Make the given rules the policy of autocast, on the level's devices, until the level changes."""
     library = torch.library.Library("aten", "IMPL")
-    run.patches.on_undo(library._destroy)
+    patches.on_undo(library._destroy)
     in_force = {rule.name for rule in rules}
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", message=r"(?s).*Overriding a previously registered kernel")
-        for device in run.autocast:
+        for device in current.level.autocast:
             key = AUTOCAST_KEYS[device]
             native = _native_kernels(key)
             covered = set()
@@ -68,13 +70,13 @@ def _native_kernels(key: str) -> frozenset[str]:
 
 
 @functools.lru_cache(maxsize=None)
-def _operators() -> list[tuple[Rule, str, Any]]:
+def _operators() -> list[tuple[Rule, str, OpOverload]]:
     return [
         (rule, name, op) for rule in RULES.values() if rule.policy is not Policy.NATIVE for name, op in _overloads(rule)
     ]
 
 
-def _overloads(rule: Rule) -> Iterator[tuple[str, Any]]:
+def _overloads(rule: Rule) -> Iterator[tuple[str, OpOverload]]:
     # In place, an op that only gains accuracy from fp32 has nowhere to keep it.
     suffixes = ("",) if rule.policy is Policy.FLOAT else ("", "_")
     for base in [kernel + suffix for kernel in rule.kernels for suffix in suffixes if not kernel.startswith("__")]:
@@ -87,7 +89,7 @@ def _overloads(rule: Rule) -> Iterator[tuple[str, Any]]:
                 yield name, op
 
 
-def _kernel(rule: Rule | None, op: Any, device: str) -> Callable[..., Any]:
+def _kernel(rule: Rule | None, op: OpOverload, device: str) -> Function:
     """Without a rule, the kernel only shields the op from the rules of the ops that it calls."""
     written = [arg for arg in op._schema.arguments if arg.alias_info is not None and arg.alias_info.is_write]
     outs = [arg.name for arg in written if arg.kwarg_only]

@@ -1,81 +1,99 @@
-"""Switching the built-in engine's casts on and off."""
+"""What a level consists of on the built-in engine."""
 
 from __future__ import annotations
 
+import concurrent.futures.thread  # noqa: F401 (Python loads it late, and the table patches it)
+import dataclasses
 import weakref
 from typing import Any, Iterable
 
 import torch
+from torch import Tensor
+from torch.nn import Module
 
-from ...core.base.compat import has_gpu
-from ...core.base.imitation import imitate
-from ...core.base.state import installation, run
-from ...core.casts import guards, registry, weight_cache, wrappers
+from ...core.base.compat import NARROW, has_gpu
+from ...core.base.imitation import lookup, replace
+from ...core.base.state import Level, Region, current, thread
+from ...core.casts import guards, registry, wrappers
 from ...core.casts.regions import follow_level
+from ...core.torch_patches.applying import apply, in_force
+from ...core.torch_patches.rows import When
+from ...patching import Args, Function, Kwargs, Patches
 from ...rules import Policy, Rule
-from . import backward, kernels, registries
+from . import kernels, registries
 
-# (owner, name) -> policy, for amp.register_*_function. They outlast a second initialize.
-registered: dict[tuple[int, str], tuple[Any, Policy]] = {}
+# These are the calls of amp.register_*_function, by the owner's id and the name. They outlast a second initialize.
+registered: dict[tuple[int, str], tuple[object, Policy]] = {}
 
 
-def start(dtype: torch.dtype | None, *, everywhere: bool, on_cpu: bool) -> None:
-    """Put a level in force. `everywhere` is O1's way: casts on every call, whichever model makes it."""
-    stop()
-    if dtype is None:
-        return
-    run.dtype, run.ambient, run.casts_cpu = dtype, everywhere, on_cpu
-    listed = registry.read(registries.MODULES) if everywhere else registries.BASELINE
-    edits = registry.Edits.between(registries.BASELINE, listed)
-    rules = edits.rules_in_force(added="rules" not in installation.skipped)
-    if everywhere:
-        run.autocast = ("cuda", "cpu") if on_cpu else ("cuda",)
-        kernels.install(rules)
-        backward.spare_backward(run.patches)
-        if any(rule.to_host for rule in rules):
-            backward.widen_on_transfer(run.patches)
-    guards.install(_guarded(rules))
-    for entry in edits.inserted:
-        owner, name = entry.place()
-        if callable(getattr(owner, name, None)):
-            wrappers.register(owner, name, registry.LISTS[entry.list])
+def level_for(dtype: torch.dtype | None, *, is_o1: bool, on_cpu: bool) -> Level:
+    devices = ("cuda", "cpu") if on_cpu else ("cuda",)
+    return Level() if dtype is None else Level(dtype, is_o1, on_cpu, devices if is_o1 else ())
+
+
+def _edits() -> registry.Edits:
+    return registry.Edits.between(registries.BASELINE, registry.read(registries.MODULES))
+
+
+def _rules() -> list[Rule]:
+    return _edits().rules_in_force(added=in_force("rules"))
+
+
+def install_kernels(patches: Patches) -> None:
+    kernels.install(_rules(), patches)
+
+
+def install_guards(patches: Patches) -> None:
+    rules = _rules()
+    for rule in (rule for rule in rules if rule.to_host):
+        replace(patches, Tensor, rule.name, _widening_on_host(lookup(Tensor, rule.name)))
+    guards.install(rule for rule in rules if rule.in_python or rule.sparse)
+    for entry in _edits().inserted:
+        if callable(lookup(*entry.place())):
+            wrappers.register(*entry.place(), registry.LISTS[entry.list])
+
+
+def install_registered(patches: Patches) -> None:
     for (_, name), (owner, policy) in registered.items():
         wrappers.register(owner, name, policy)
-    run.epoch += 1
-    follow_level()
 
 
-def follow_to_gpu(models: Iterable[torch.nn.Module]) -> None:
-    """Stop casting on the CPU once these models have left it, so that the host's arithmetic is fp32, as in apex."""
-    waiting = weakref.WeakSet(module for model in models for module in model.modules() if _is_on_cpu(module))
-    if not (run.casts_cpu and waiting and has_gpu()):
-        return
-    original = torch.nn.Module._apply
+def _widening_on_host(original: Function) -> Function:
+    """`.cpu()` gives fp32 for a CUDA tensor, as in apex. So it does for bf16 anywhere, which NumPy cannot take."""
 
-    def apply(module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
-        result = original(module, *args, **kwargs)
-        if waiting and module in waiting and not _is_on_cpu(module):
-            waiting.remove(module)
-            if not waiting:
-                run.casts_cpu, run.autocast = False, tuple(device for device in run.autocast if device != "cpu")
-                run.epoch += 1
-                follow_level()
+    def move(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        result = original(tensor, *args, **kwargs)
+        if current.level.is_o1 and thread.region is Region.NORMAL and tensor.dtype in NARROW:
+            if tensor.is_cuda or tensor.dtype is torch.bfloat16:
+                return result.float()
         return result
 
-    run.patches.set(torch.nn.Module, "_apply", imitate(apply, original))
+    return move
 
 
-def _is_on_cpu(module: torch.nn.Module) -> bool:
+def start_of_task(call: Function, task: object, args: Args, kwargs: Kwargs) -> object:
+    if thread.level is not current.level:
+        follow_level()
+    return call(*args, **kwargs)
+
+
+def follow_to_gpu(models: Iterable[Module]) -> None:
+    """Stop casting on the CPU once these models have left it, so that the host's arithmetic is fp32, as in apex."""
+    waiting = weakref.WeakSet(module for model in models for module in model.modules() if _is_on_cpu(module))
+    if current.level.casts_cpu and waiting and has_gpu():
+        apply(When.CPU_MODEL, current.level.patches, waiting)
+
+
+def on_move(waiting: weakref.WeakSet[Module], call: Function, module: Module, args: Args, kwargs: Kwargs) -> object:
+    result = call(*args, **kwargs)
+    if waiting and module in waiting and not _is_on_cpu(module):
+        waiting.remove(module)
+        if not waiting:
+            autocast = tuple(device for device in current.level.autocast if device != "cpu")
+            current.level = dataclasses.replace(current.level, casts_cpu=False, autocast=autocast)
+            follow_level()
+    return result
+
+
+def _is_on_cpu(module: Module) -> bool:
     return any(param.device.type == "cpu" for param in module.parameters(recurse=False))
-
-
-def stop() -> None:
-    run.stop()
-    weight_cache.clear()
-    follow_level()
-
-
-def _guarded(rules: Iterable[Rule]) -> list[Rule]:
-    if run.ambient:
-        return [rule for rule in rules if rule.in_python or rule.sparse]
-    return [rule for rule in rules if guards.needs_guard(rule) and "rules" not in installation.skipped]

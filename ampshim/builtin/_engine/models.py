@@ -12,8 +12,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ...core import state_dicts
 from ...core.base.compat import NARROW
-from ...core.base.state import installation
-from ...core.casts import rnn
+from ...core.torch_patches.applying import apply
+from ...core.torch_patches.rows import When
 from ...core.training import masters
 
 
@@ -43,8 +43,8 @@ def _own_tensors(module: Module) -> list[tuple[str, Tensor]]:
 def cast(model: Module, dtype: torch.dtype, *, keep_batchnorm: bool) -> None:
     if dtype is torch.float32:
         restore(model)
-    elif dtype is torch.bfloat16 and installation.patches.claim("bf16 RNNs"):
-        rnn.flatten_bfloat16(installation.patches)
+    elif dtype is torch.bfloat16:
+        apply(When.BFLOAT16)
     if not keep_batchnorm:
         # Not `to(dtype)`, which would make complex weights real. Modules hook these methods to cast other tensors.
         method = {torch.float16: "half", torch.bfloat16: "bfloat16", torch.float64: "double"}.get(dtype, "float")

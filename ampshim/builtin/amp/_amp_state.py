@@ -7,7 +7,7 @@ from typing import Any, Iterator
 from torch import Tensor
 
 from ...core.base.messages import is_first_rank
-from ...core.base.state import run
+from ...core.base.state import current
 from ...core.training import attaching
 
 
@@ -25,11 +25,11 @@ class AmpState:
 
     @property
     def verbosity(self) -> int:
-        return run.verbosity
+        return current.verbosity
 
     @verbosity.setter
     def verbosity(self, value: int) -> None:
-        run.verbosity = value
+        current.verbosity = value
 
 
 _amp_state = AmpState()
@@ -45,7 +45,7 @@ def master_params(optimizer: Any) -> Iterator[Tensor]:
 
 
 def maybe_print(msg: str, rank0: bool = False) -> None:
-    if run.verbosity > 0 and (is_first_rank() or not rank0):
+    if current.verbosity > 0 and (is_first_rank() or not rank0):
         print(msg)
 
 

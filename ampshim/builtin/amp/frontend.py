@@ -8,15 +8,18 @@ import torch
 
 from ...core import hardware, state_dicts
 from ...core.base import arguments
-from ...core.base.compat import NARROW
+from ...core.base.compat import NARROW, raw_data
 from ...core.base.messages import say, world_size
 from ...core.base.protocols import State
-from ...core.base.state import installation, run
+from ...core.base.state import current, installation
 from ...core.forward import cast_forward, own_forward
-from ...core.training import attaching, masters, scalers
-from .._engine import levels
+from ...core.torch_patches import switching
+from ...core.torch_patches.applying import apply
+from ...core.torch_patches.rows import When
+from ...core.training import attaching, scalers
+from .._engine import levels, registries
 from .._engine import models as weights
-from ._amp_state import _amp_state
+from ._amp_state import AmpState, _amp_state
 from .handle import AmpHandle, NoOpHandle
 from .properties import Properties, resolve
 from .scaler import LossScaler
@@ -49,8 +52,8 @@ def initialize(
     if not installation.active:
         raise RuntimeError("This apex.amp is ampshim's, and ampshim is not installed. Call ampshim.install() first.")
     if not enabled:
-        levels.stop()
-        run.verbosity = 1 if verbosity is None else verbosity
+        switching.stop()
+        current.verbosity = 1 if verbosity is None else verbosity
         _amp_state.opt_properties, _amp_state.loss_scalers, _amp_state.handle = Properties(), [], NoOpHandle()
         return arguments.result(models, optimizers)
 
@@ -78,14 +81,15 @@ def initialize(
     if installation.bfloat16 and cast_model_outputs is torch.float16:
         cast_model_outputs = torch.bfloat16
 
-    run.verbosity = 1 if verbosity is None else verbosity
-    levels.stop()
+    current.verbosity = 1 if verbosity is None else verbosity
+    switching.stop()
     _prepare(model_list, optimizer_list, options, cast_model_outputs)
-    levels.start(dtype, everywhere=options.patch_torch_functions, on_cpu=any(d.type == "cpu" for d in devices))
+    on_cpu = any(device.type == "cpu" for device in devices)
+    switching.start(levels.level_for(dtype, is_o1=options.patch_torch_functions, on_cpu=on_cpu))
     levels.follow_to_gpu(model_list)
     _amp_state.opt_properties, _amp_state.loss_scalers = options, scalers
     _amp_state.min_loss_scale, _amp_state.max_loss_scale = min_loss_scale, max_loss_scale
-    _amp_state.handle = AmpHandle(options.loss_scale) if run.ambient else NoOpHandle()
+    _amp_state.handle = AmpHandle(options.loss_scale) if current.level.is_o1 else NoOpHandle()
     settings = ", ".join(f"{name}={value}" for name, value in list(options.options.items())[2:] if value is not None)
     say(f"Selected optimization level {options.opt_level} (ampshim's built-in engine): {settings}")
     for observer in installation.on_initialize:
@@ -109,7 +113,7 @@ def _prepare(
     # Masters start from the weights as they were, before rounding. Ranks may yet exchange their 16-bit weights,
     # though, and then the extra bits would differ between them.
     originals = {
-        id(param): masters.raw_data(param)
+        id(param): raw_data(param)
         for model in models
         for param in model.parameters()
         if param.dtype is torch.float32 and dtype in NARROW and world_size() == 1
@@ -122,6 +126,8 @@ def _prepare(
         if dtype in NARROW:
             state_dicts.hook(model)
         cast_forward(model, own_forward(model), dtype, outputs or (dtype and torch.float32))
+    if options.master_weights:
+        apply(When.MASTERS)
     for optimizer in optimizers:
         trained = attaching.attach(optimizer, keeps_masters=bool(options.master_weights), exact=True).weights
         trained.refresh(originals)
@@ -136,5 +142,14 @@ def state_dict(destination: State | None = None) -> State:
 
 def load_state_dict(state_dict: Mapping[str, State]) -> None:
     """Restore what `state_dict` returned, here or under apex."""
-    unscaled = run.dtype is torch.bfloat16 and not any(each.dynamic for each in getattr(_amp_state, "loss_scalers", ()))
+    is_dynamic = any(each.dynamic for each in getattr(_amp_state, "loss_scalers", ()))
+    unscaled = current.level.dtype is torch.bfloat16 and not is_dynamic
     scalers.load(_amp_state, state_dict, keep_scale=unscaled)
+
+
+def forget() -> None:
+    """Put the supplied apex.amp back as it was before any script used it."""
+    registries.reset()
+    levels.registered.clear()
+    vars(_amp_state).clear()
+    vars(_amp_state).update(vars(AmpState()), handle=NoOpHandle())

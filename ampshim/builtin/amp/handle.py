@@ -7,11 +7,11 @@ from typing import Any, Iterator
 
 from torch import Tensor
 
-from ...core.base.state import run
+from ...core.base.state import current
 from ...core.casts import weight_cache
 from ...core.casts.regions import disable_casts, is_active_flag, uncast
+from ...core.torch_patches import switching
 from ...core.training.scaling import scale_with, scaled_backward
-from .._engine import levels
 from ._amp_state import _amp_state
 from .scaler import LossScaler
 
@@ -68,17 +68,18 @@ class AmpHandle(NoOpHandle):
     def __init__(self, loss_scale: float | str = "dynamic", verbose: bool = False) -> None:
         self._loss_scale, self.verbose = loss_scale, verbose
         self._default_scaler = LossScaler(loss_scale)
-        self._level = run.levels_ended
+        # A level keeps its log of patches when it is swapped for one that has left the CPU.
+        self._patches = current.level.patches
 
     def is_active(self) -> bool:
-        return self._level == run.levels_ended and bool(self._is_active)
+        return self._patches is current.level.patches and bool(self._is_active)
 
     def scale_loss(self, loss: Tensor, optimizer: Any) -> contextlib.AbstractContextManager[Tensor]:
         return scale_with(self._default_scaler, 0, loss, optimizer)
 
     def _deactivate(self) -> None:
-        if self._level == run.levels_ended:
-            levels.stop()
+        if self._patches is current.level.patches:
+            switching.stop()
 
 
 class OptimWrapper:

@@ -2,18 +2,27 @@
 
 from __future__ import annotations
 
+import sys
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...core.base.protocols import Closure, Optimizer, State
+from ...core.torch_patches.applying import apply
+from ...core.torch_patches.rows import When
 from ...core.training import attaching, masters
 from ...core.training.cycle import Cycle, Verdict
 from ...core.training.ranks import is_reduced
 from ...core.training.scalers import HostScaler
 from .._engine.optimizer_wrapper import OptimizerWrapper
 from ..amp.scaler import LossScaler
+
+# Release 0.1 pickled this class with its bookkeeping, under these names. Those objects are dropped, and made anew.
+for _name in ("ampshim.core.stash", "ampshim.core.accumulation"):
+    sys.modules[_name] = ModuleType(_name)
+    vars(sys.modules[_name]).update(dict.fromkeys(("Stash", "DirectGrads", "MasterGrads"), type("Dropped", (), {})))
 
 
 class FP16_Optimizer(OptimizerWrapper):
@@ -45,6 +54,8 @@ class FP16_Optimizer(OptimizerWrapper):
         return {name: value for name, value in vars(self).items() if name not in ("_cycle", "_weights")}
 
     def _attach(self) -> None:
+        # Making one of these is a script's `amp.initialize`: the masters must see every write from here on.
+        apply(When.MASTERS)
         self._cycle = attaching.attach(self.optimizer, keeps_masters=True, exact=False)
         self._weights = self._cycle.weights
         self._weights.refresh()

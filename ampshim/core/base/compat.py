@@ -25,6 +25,11 @@ HAS_FUNCTION_MODE = TORCH >= (2, 0)
 HAS_PATCHABLE_VF = hasattr(torch, "_VF") and TORCH >= (1, 6)
 _FOREACH_LIMIT = 2**31
 
+# These read and write `.data` through Tensor's own descriptor, so that a master does not take it for a script's write.
+_DATA: Any = Tensor.data
+raw_data: Callable[[Tensor], Tensor] = _DATA.__get__
+set_raw_data: Callable[[Tensor, Tensor], None] = _DATA.__set__
+
 
 def widen(tensor: Tensor) -> Tensor:
     """An fp32 copy of a 16-bit tensor, and any other tensor itself."""

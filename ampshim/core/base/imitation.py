@@ -5,29 +5,29 @@ from __future__ import annotations
 import functools
 import inspect
 from types import ModuleType
-from typing import Any, Callable
+from typing import Any
 
 import torch
 
-from ...patching import Patches
+from ...patching import Function, Patches
 from .compat import script_table
 
 
-def lookup(owner: Any, name: str) -> Any:
+def lookup(owner: object, name: str) -> Any:
     """An attribute, or an item if the owner is a dict. None if it is absent."""
     return owner.get(name) if isinstance(owner, dict) else getattr(owner, name, None)
 
 
-def imitate(wrapper: Any, original: Callable[..., Any]) -> Any:
+def imitate(wrapper: Function, original: Function) -> Function:
     """Give a wrapper the original's name, signature and help, and let TorchScript compile the original."""
     functools.update_wrapper(wrapper, original, updated=())
     innermost = inspect.unwrap(original)
     if inspect.isfunction(innermost):
-        wrapper.__prepare_scriptable__ = lambda: innermost
+        vars(wrapper)["__prepare_scriptable__"] = lambda: innermost
     return wrapper
 
 
-def replace(patches: Patches, owner: Any, name: str, wrapper: Any) -> None:
+def replace(patches: Patches, owner: object, name: str, wrapper: Function) -> None:
     original = lookup(owner, name)
     imitate(wrapper, original)
     # pickle finds a function by these names, and checks that it is the same object.
@@ -36,7 +36,7 @@ def replace(patches: Patches, owner: Any, name: str, wrapper: Any) -> None:
         wrapper.__qualname__ = name
     elif isinstance(owner, type):
         wrapper.__module__, wrapper.__qualname__ = owner.__module__, f"{owner.__qualname__}.{name}"
-    table: Any = script_table()
+    table = script_table()
     if id(original) in table:
-        patches.set(table, id(wrapper), table[id(original)])  # type: ignore[arg-type]
-    patches.set(owner, name, wrapper)
+        patches.set(table, id(wrapper), table[id(original)])
+    patches.set(owner, name, wrapper, getattr(wrapper, "live", None))

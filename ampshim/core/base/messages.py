@@ -8,7 +8,7 @@ import warnings
 
 import torch.distributed as dist
 
-from .state import installation, run
+from .state import current, installation
 
 log = logging.getLogger("ampshim")
 
@@ -32,7 +32,7 @@ def _from_environment(name: str, default: int) -> int:
 
 def say(text: str) -> None:
     """Print a line of apex's own interface, which `verbosity=0` silences."""
-    if run.verbosity > 0 and is_first_rank():
+    if current.verbosity > 0 and is_first_rank():
         print(text)
 
 

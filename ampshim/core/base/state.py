@@ -1,46 +1,46 @@
-"""What the last `amp.initialize` set up for the process, and what each thread has overridden."""
+"""What `install` and the last `amp.initialize` set up for the process, and what each thread has overridden."""
 
 from __future__ import annotations
 
 import enum
 import threading
+from dataclasses import dataclass, field
 from typing import Any, Callable
 
 import torch
 
 from ...patching import Patches
 from .compat import TORCH
+from .protocols import LossScale, Optimizer, Options
 
 
 class Region(enum.Enum):
-    NORMAL = enum.auto()
-    UNCAST = enum.auto()  # inside amp.disable_casts()
-    FP32 = enum.auto()  # inside ampshim.fp32()
+    NORMAL = "outside any region"
+    UNCAST = "inside amp.disable_casts()"
+    FP32 = "inside ampshim.fp32()"
 
 
-class Run:
-    """The level in force."""
+@dataclass(frozen=True, eq=False)
+class Level:
+    """The casts that an opt level asks for. With no arguments, it is O0, or amp switched off."""
+
+    # This is the 16-bit type in use.
+    dtype: torch.dtype | None = None
+    # At O1, casts apply to every call, and not only to those that torch would refuse.
+    is_o1: bool = False
+    # apex casts CUDA tensors alone. The built-in engine follows a model onto the CPU.
+    casts_cpu: bool = False
+    # The built-in engine keeps torch's autocast on for these device types.
+    autocast: tuple[str, ...] = ()
+    patches: Patches = field(default_factory=Patches)
+
+
+class Current:
+    """A level is swapped whole, so a thread never sees half of one, and can tell by identity that it is behind."""
 
     def __init__(self) -> None:
-        # The 16-bit type in use. None at O0, with amp off, and before initialize.
-        self.dtype: torch.dtype | None = None
-        # Casts apply to every call, as at O1, and not only to those that torch would refuse.
-        self.ambient = False
-        # The device types on which the built-in engine keeps torch's autocast on.
-        self.autocast: tuple[str, ...] = ()
-        # apex casts CUDA tensors alone. The built-in engine follows a model onto the CPU.
-        self.casts_cpu = False
+        self.level = Level()
         self.verbosity = 1
-        # Counts the changes to these settings, so that a thread can tell that it is behind.
-        self.epoch = 0
-        self.levels_ended = 0
-        self.patches = Patches()
-
-    def stop(self) -> None:
-        self.dtype, self.ambient, self.autocast, self.casts_cpu = None, False, (), False
-        self.epoch += 1
-        self.levels_ended += 1
-        self.patches.undo()
 
 
 class Installation:
@@ -48,23 +48,28 @@ class Installation:
 
     def __init__(self) -> None:
         self.active = False
+        self.engine: str | None = None
+        self.reason = self.vendor = ""
         self.bfloat16 = False
-        self.skipped: frozenset[str] = frozenset()
+        # These variables pass the settings on to a child process.
+        self.environment: dict[str, str] = {}
+        # These are the fixes that are not in force: those that are skipped, not needed, or for the other engine.
+        self.left_out: set[str] = set()
         self.patches = Patches()
-        # Called with (models, optimizers, options) after each amp.initialize.
-        self.on_initialize: list[Callable[..., None]] = []
-        # Called with (loss, scaler, overflowed) after each backward pass that was checked.
-        self.on_verdict: list[Callable[..., None]] = []
+        # These are called after each amp.initialize.
+        self.on_initialize: list[Callable[[list[torch.nn.Module], list[Optimizer], Options], None]] = []
+        # These are called after each check on the host, with the loss, its scale, and whether the pass overflowed.
+        self.on_verdict: list[Callable[[torch.Tensor | None, LossScale, bool], None]] = []
 
 
 class AutogradThreads:
-    """The threads that Python did not start. On a GPU, they run the backward passes. Used before torch 2.3."""
+    """The threads that Python did not start, which run a GPU's backward passes. Only torch before 2.3 needs this."""
 
     def __init__(self) -> None:
         self.region = Region.NORMAL
-        self._attributes: dict[int, dict[str, Any]] = {}
+        self._attributes: dict[int, dict[str, object]] = {}
 
-    def admit(self, attributes: dict[str, Any]) -> None:
+    def admit(self, attributes: dict[str, object]) -> None:
         """The calling thread is one of them, and these are the attributes of its `thread`."""
         attributes["region"] = self.region
         self._attributes[threading.get_ident()] = attributes
@@ -81,12 +86,12 @@ class Thread(threading.local):
         self.region = Region.NORMAL
         if TORCH < (2, 3) and isinstance(threading.current_thread(), threading._DummyThread):
             autograd_threads.admit(vars(self))
-        self.epoch = -1
-        # The autocast settings that this thread had before the built-in engine changed them.
+        # This thread's autocast is set up for this level, and had the settings `autocast_before` until then.
+        self.level: Level | None = None
         self.autocast_before: Any = None
 
 
-run = Run()
+current = Current()
 installation = Installation()
 autograd_threads = AutogradThreads()
 thread = Thread()

@@ -10,7 +10,7 @@ import torch
 from ...patching import Args, Function, Kwargs
 from ...rules import FP32_ONLY, Policy
 from ..base.compat import HAS_FUNCTION_MODE
-from ..base.state import Region, installation, run, thread
+from ..base.state import Region, current, installation, thread
 from . import guards
 from .policies import Call, policy_of
 from .regions import inside
@@ -37,8 +37,8 @@ def _widening() -> contextlib.AbstractContextManager[object]:
         return _Widen()
     if not installation.active:
         raise RuntimeError(f"On torch {torch.__version__}, ampshim.fp32() needs ampshim.install() to be called first.")
-    if run.patches.claim("guards for fp32()"):
-        guards.install(rule for rule in RULES.values() if guards.needs_guard(rule))
+    if current.level.patches.claim("guards for fp32()"):
+        guards.install_all(current.level.patches)
     return contextlib.nullcontext()
 
 

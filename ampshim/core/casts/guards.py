@@ -19,10 +19,11 @@ from ...rules import Policy, Rule
 from ..base.compat import HAS_FUNCTION_MODE, HAS_PATCHABLE_VF, TORCH
 from ..base.containers import has_sparse
 from ..base.imitation import lookup, replace
-from ..base.state import Region, run, thread
+from ..base.state import Region, current, thread
 from . import rnn
 from .policies import Call, policy_of
 from .regions import uncast
+from .rule_table import RULES
 
 
 def resolve(root: object, dotted: str) -> tuple[object, str]:
@@ -34,7 +35,7 @@ def resolve(root: object, dotted: str) -> tuple[object, str]:
 
 def install(rules: Iterable[Rule], *, wrapped_by_apex: Container[tuple[int, str]] = ()) -> None:
     """Guard the given rules' ops until the level changes."""
-    patches, swaps = run.patches, []
+    patches, swaps = current.level.patches, []
     for rule in rules:
         if rule.library is not None:
             patches.when_imported(rule.library, functools.partial(_guard_library, patches, rule))
@@ -52,6 +53,10 @@ def install(rules: Iterable[Rule], *, wrapped_by_apex: Container[tuple[int, str]
     patches.rebind(swaps)
 
 
+def install_all(patches: Patches) -> None:
+    install(filter(needs_guard, RULES.values()))
+
+
 def is_in_place(rule: Rule, name: str) -> bool:
     """Whether this form of the rule's op writes its first argument. torch marks those with one underscore."""
     return rule.in_place or (name.endswith("_") and not name.endswith("__"))
@@ -61,7 +66,7 @@ def needs_guard(rule: Rule) -> bool:
     """Whether the rule has work at the current level, beyond what apex's own wrappers do."""
     if rule.policy is Policy.NATIVE:
         return False
-    return rule.strict or rule.cpu_lacks or (run.ambient and rule.added and not rule.from_autocast)
+    return rule.strict or rule.cpu_lacks or (current.level.is_o1 and rule.added and not rule.from_autocast)
 
 
 def _places(rule: Rule) -> Iterator[tuple[object, str]]:
@@ -126,14 +131,14 @@ def _guard(rule: Rule, function: Function, in_place: bool, only_in_fp32: bool) -
     def guarded(*args: Any, **kwargs: Any) -> Any:
         if not may_act(args, kwargs):
             return function(*args, **kwargs)
-        region = thread.region
+        level, region = current.level, thread.region
         if region is not Region.FP32:
-            if only_in_fp32 or run.dtype is None or (run.ambient and region is Region.UNCAST):
+            if only_in_fp32 or level.dtype is None or (level.is_o1 and region is Region.UNCAST):
                 return function(*args, **kwargs)
-        o1_dtype = run.dtype if run.ambient and casts_at_o1 and region is Region.NORMAL else None
+        o1_dtype = level.dtype if level.is_o1 and casts_at_o1 and region is Region.NORMAL else None
         call = Call(function, args, kwargs, o1_dtype, in_place)
         # O1 would narrow the products inside these ops again.
-        if run.ambient and (composite or (rule.sparse and has_sparse(args))):
+        if level.is_o1 and (composite or (rule.sparse and has_sparse(args))):
             with uncast():
                 return policy.apply(call)
         return policy.apply(call)

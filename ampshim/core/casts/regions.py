@@ -9,9 +9,9 @@ import torch
 
 from ..base.compat import autocast_dtype, autocast_enabled, is_compiling, set_autocast_dtype, set_autocast_enabled
 from ..base.messages import warn_once
-from ..base.state import Region, run, thread
+from ..base.state import Region, current, thread
 
-# Whether autocast's weight cache is on, and for each device type whether autocast is on, and its dtype.
+# This says whether autocast's weight cache is on, and for each device type whether autocast is on, and its dtype.
 AutocastSettings = Tuple[bool, List[Tuple[str, bool, torch.dtype]]]
 
 
@@ -28,22 +28,22 @@ def restore_autocast(settings: AutocastSettings) -> None:
 
 def follow_level() -> None:
     """Bring this thread's autocast settings, which torch keeps per thread, in line with the level in force."""
-    thread.epoch = run.epoch
+    thread.level = level = current.level
     if thread.autocast_before is not None:
         restore_autocast(thread.autocast_before)
         thread.autocast_before = None
-    if run.autocast and run.dtype is not None:
-        thread.autocast_before = read_autocast(run.autocast)
+    if level.autocast and level.dtype is not None:
+        thread.autocast_before = read_autocast(level.autocast)
         # torch's cache serves stale weights, and casts made under no_grad, until a `with autocast` block ends.
         torch.set_autocast_cache_enabled(False)
-        for device in run.autocast:
-            set_autocast_dtype(device, run.dtype)
+        for device in level.autocast:
+            set_autocast_dtype(device, level.dtype)
             set_autocast_enabled(device, thread.region is Region.NORMAL)
 
 
 def switch(region: Region) -> None:
     thread.region = region
-    for device in run.autocast:
+    for device in current.level.autocast:
         set_autocast_enabled(device, region is Region.NORMAL)
 
 
@@ -54,22 +54,22 @@ class inside:
         self.region, self.also_autocast = region, also_autocast
 
     def __enter__(self) -> None:
-        self.before, self.epoch = thread.region, run.epoch
-        self.settings = [(device, autocast_enabled(device)) for device in (*run.autocast, *self.also_autocast)]
-        self.before_level = thread.autocast_before
+        self.before, self.level = thread.region, current.level
+        self.settings = [(device, autocast_enabled(device)) for device in (*self.level.autocast, *self.also_autocast)]
+        self.autocast_before = thread.autocast_before
         switch(self.region)
         for device in self.also_autocast:
             set_autocast_enabled(device, False)
 
     def __exit__(self, *exception: object) -> None:
-        thread.region, changed = self.before, run.epoch != self.epoch
+        thread.region, changed = self.before, current.level is not self.level
         # If amp.initialize ran inside, the thread goes back to the earlier level's settings, and follows from there.
         if changed and thread.autocast_before is not None:
             restore_autocast(thread.autocast_before)
         for device, enabled in self.settings:
             set_autocast_enabled(device, enabled)
         if changed:
-            thread.autocast_before = self.before_level
+            thread.autocast_before = self.autocast_before
             follow_level()
 
 
@@ -81,7 +81,7 @@ def uncast() -> inside:
 @contextlib.contextmanager
 def disable_casts() -> Iterator[None]:
     """Stop O1's casts in this thread. A context manager and a decorator, valid at every level."""
-    if run.dtype is not None and not run.ambient and not is_compiling():
+    if current.level.dtype is not None and not current.level.is_o1 and not is_compiling():
         warn_once(
             "amp.disable_casts() changes nothing at O2 and O3, where the weights themselves are 16-bit, so the "
             "code inside can still overflow. To compute in fp32 at every level, use ampshim.fp32()."

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import Parameter
 
+from ...patching import Args, Function, Kwargs
 from ...rules import Policy, Rule
 from ..base.compat import FLOATS, NARROW
 from ..base.containers import float_dtypes, has_sparse
 from ..base.imitation import lookup, replace
-from ..base.state import Region, run, thread
+from ..base.state import Region, current, thread
 from . import weight_cache
 from .policies import Call, policy_of
 from .policies.floats import asks_for_dtype
@@ -25,33 +26,33 @@ _PROMOTE = policy_of(Rule("", Policy.PROMOTE, "", ()))
 
 
 def to_dtype(
-    function: Callable[..., Any],
+    function: Function,
     dtype: torch.dtype | None,
     *,
     float64: bool = False,
     torch_op: bool = False,
     sparse: bool = False,
-) -> Callable[..., Any]:
+) -> Function:
     """Cast a call's tensors to `dtype`, or to the level's 16-bit type if that is None.
 
     With `float64`, doubles are cast too, as apex does. With `torch_op`, `out=` and `dtype=` mean what they
     mean in torch. With `sparse`, a call with a sparse operand runs in fp32.
     """
     sources = FLOATS if float64 else NARROW | {torch.float32}
-    widens = dtype is torch.float32
+    widens, live = dtype is torch.float32, [True]
 
-    def cast(value: Any, target: torch.dtype) -> Any:
+    def cast(value: Any, target: torch.dtype) -> object:
         if isinstance(value, Tensor):
             source = value.dtype
-            if source is not target and source in sources and (value.is_cuda or run.casts_cpu):
+            if source is not target and source in sources and (value.is_cuda or current.level.casts_cpu):
                 return convert(value, target) if widens else weight_cache.cast(value, target)
         elif type(value) in (list, tuple):
             return type(value)([cast(item, target) for item in value])
         return value
 
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        target, region = run.dtype, thread.region
-        if target is None or not (region is _NORMAL or (widens and region is Region.FP32)):
+        target, region = current.level.dtype, thread.region
+        if target is None or not live or not (region is _NORMAL or (widens and region is Region.FP32)):
             return function(*args, **kwargs)
         target = dtype or target
         if torch_op and widens and asks_for_dtype(args, kwargs) and kwargs.get("out") is None:
@@ -62,7 +63,7 @@ def to_dtype(
             if torch_op and kwargs.get("out") is not None:
                 return _PROMOTE.apply(Call(function, args, kwargs))
             kwargs = {name: cast(value, target) for name, value in kwargs.items()}
-        # The two usual kinds of argument are dealt with here: this runs for every layer.
+        # This runs for every layer, so the two usual kinds of argument are dealt with here, without a call.
         arguments, caches = [], target is not _FLOAT32 and weight_cache.is_usable()
         for arg in args:
             kind = type(arg)
@@ -73,54 +74,57 @@ def to_dtype(
             arguments.append(arg)
         return function(*arguments, **kwargs)
 
+    # See `Patches.set`.
+    vars(wrapper)["live"] = live
     return wrapper
 
 
-def to_widest(function: Callable[..., Any], *, in_place: bool = False) -> Callable[..., Any]:
+def to_widest(function: Function, *, in_place: bool = False) -> Function:
     """Widen the 16-bit tensors of a call that mixes dtypes. `in_place`, they follow the tensor that is written."""
 
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         if len(float_dtypes((*args, *kwargs.values()) if kwargs else args)) < 2:
             return function(*args, **kwargs)
-        if run.dtype is None or thread.region is Region.UNCAST or not (run.casts_cpu or _on_gpu(args, kwargs)):
+        level = current.level
+        if level.dtype is None or thread.region is Region.UNCAST or not (level.casts_cpu or _on_gpu(args, kwargs)):
             return function(*args, **kwargs)
         return _PROMOTE.apply(Call(function, args, kwargs, None, in_place))
 
     return wrapper
 
 
-def _on_gpu(args: Any, kwargs: dict[str, Any]) -> bool:
+def _on_gpu(args: Args, kwargs: Kwargs) -> bool:
     values = [item for arg in (*args, *kwargs.values()) for item in (arg if type(arg) in (list, tuple) else [arg])]
     return any(isinstance(value, Tensor) and value.dtype in NARROW and value.is_cuda for value in values)
 
 
-def for_policy(function: Callable[..., Any], policy: Policy, *, torch_op: bool = False) -> Callable[..., Any]:
+def for_policy(function: Function, policy: Policy, *, torch_op: bool = False) -> Function:
     if policy is Policy.PROMOTE:
         return to_widest(function)
     half = policy is Policy.HALF
     return to_dtype(function, None if half else torch.float32, torch_op=torch_op)
 
 
-def register(owner: Any, name: str, policy: Policy) -> None:
+def register(owner: object, name: str, policy: Policy) -> None:
     """Put a user's rule in force until the level changes. It overrides the table's rule for that op."""
     function = lookup(owner, name)
     torch_op = is_torch_namespace(owner)
     if torch_op and rule_name(owner, name) in RULES:
         function = _without_casts(function)
-    replace(run.patches, owner, name, for_policy(function, policy, torch_op=torch_op))
+    replace(current.level.patches, owner, name, for_policy(function, policy, torch_op=torch_op))
 
 
-def is_torch_namespace(owner: Any) -> bool:
+def is_torch_namespace(owner: object) -> bool:
     return owner is Tensor or str(getattr(owner, "__name__", "")).partition(".")[0] == "torch"
 
 
-def rule_name(owner: Any, name: str) -> str:
+def rule_name(owner: object, name: str) -> str:
     """The table's name for `owner.name`, such as "fft.rfft" for torch.fft's."""
-    prefix = owner.__name__.partition(".")[2]
+    prefix = getattr(owner, "__name__", "").partition(".")[2]
     return name if prefix in ("", "nn.functional") else f"{prefix}.{name}"
 
 
-def _without_casts(function: Callable[..., Any]) -> Callable[..., Any]:
+def _without_casts(function: Function) -> Function:
     def call(*args: Any, **kwargs: Any) -> Any:
         with uncast():
             return function(*args, **kwargs)

@@ -2,28 +2,15 @@
 
 from __future__ import annotations
 
-import importlib
-from typing import Any, Callable
-
 import torch.utils.data
 
-from ...patching import Patches
-from ..base.compat import TORCH
-from ..base.state import run
+from ...patching import Args, Function, Kwargs
+from ..base.state import current
 from ..casts.regions import uncast
 
 
-def has_fetchers() -> bool:
-    return TORCH >= (1, 2)
-
-
-def keep_uncast(patches: Patches) -> None:
-    def fetch(call: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
-        if run.ambient and (run.casts_cpu or torch.utils.data.get_worker_info() is not None):
-            with uncast():
-                return call(*args, **kwargs)
-        return call(*args, **kwargs)
-
-    fetchers = importlib.import_module("torch.utils.data._utils.fetch")
-    for name in ("_MapDatasetFetcher", "_IterableDatasetFetcher"):
-        patches.wrap(getattr(fetchers, name), "fetch", fetch)
+def fetch(call: Function, fetcher: object, args: Args, kwargs: Kwargs) -> object:
+    if current.level.is_o1 and (current.level.casts_cpu or torch.utils.data.get_worker_info() is not None):
+        with uncast():
+            return call(*args, **kwargs)
+    return call(*args, **kwargs)

@@ -1,53 +1,217 @@
-"""What a fix is, and the fixes that both engines share."""
+"""All that ampshim changes in torch, apex and Python. Patches that are due at one moment are made in this order.
+
+`install`, `status`, `skip=`, docs/patches.md and the test of private names all read this table.
+"""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Callable
+import torch.distributed
 
-import torch
+from ..base.compat import OLDEST_FOR_BUILTIN, TORCH
+from .rows import Engine, Fix, How, Patch, When
 
-from ...patching import Patches
-from ..base.compat import TORCH
-from ..casts import rnn
-from ..training import ranks
-from . import inheritance, loaders
+APEX = Engine("apex")
+BUILTIN = Engine("builtin", ("disable_casts", "wrappers", "rnn", "registration", "model", "optimizer", "loss_scale"))
+# On torch 1.6 with no apex, only torch is repaired.
+NO_ENGINE = Engine(None)
+BOTH, ALL = (APEX, BUILTIN), (APEX, BUILTIN, NO_ENGINE)
+_, PLAIN, BODY, VALUE, CUSTOM = How
+_OPS = "torch:_VF _C._nn Tensor nn.functional"
 
-
-@dataclass(frozen=True)
-class Fix:
-    name: str
-    # What a user sees without it.
-    symptom: str
-    apply: Callable[[Patches], None]
-    needed: Callable[[], bool] = lambda: True
-
-
-NATIVE_RNN = Fix(
-    "native_rnn",
-    "Under torch 1.6's own autocast, an RNN fails with CUDNN_STATUS_BAD_PARAM.",
-    rnn.repair_native_autocast,
-    needed=lambda: TORCH == (1, 6),
+# fmt: off
+TABLE = (
+    Fix("built-in engine", [BUILTIN], None, [
+        Patch("sys:modules", "installer.supply:provide_amp",
+              "`apex.amp` is ampshim's, also in modules that had already imported the real one.", CUSTOM),
+        Patch("torch.nn:Module.__getstate__", "core.forward:getstate",
+              "A model that is pickled at O1 does not refer to ampshim.", PLAIN, When.MODEL),
+        Patch("torch:ops.aten", "builtin._engine.levels:install_kernels",
+              "Kernels on the Autocast dispatch keys apply the cast rules, and autocast stays on.", CUSTOM, When.O1),
+        Patch(_OPS, "builtin._engine.levels:install_guards",
+              "Guards apply the rules that no kernel can, and a script's edits of `apex.amp.lists`.", CUSTOM, When.O1),
+        Patch("torch.autograd:_engine_run_backward", "builtin._engine.backward:without_casts",
+              "Autocast is off in a backward pass, where it would cast autograd's own formulas.", PLAIN, When.O1),
+        Patch("torch.autograd.function:BackwardCFunction.apply BackwardCFunction.apply_boxed",
+              "builtin._engine.backward:with_casts", "It is on again in a custom Function's backward.", PLAIN, When.O1),
+        Patch("torch:Tensor.register_hook", "builtin._engine.backward:register_hook",
+              "It is on again in a tensor's hook.", PLAIN, When.O1),
+        Patch("torch.nn:Module._get_backward_hooks", "builtin._engine.backward:get_backward_hooks",
+              "It is on again in a module's backward hook.", PLAIN, When.O1),
+        Patch("threading:Thread._bootstrap_inner", "builtin._engine.levels:start_of_task",
+              "Autocast is per thread, so a new thread switches it on.", when=When.O1),
+        Patch("concurrent.futures.thread:_WorkItem.run", "builtin._engine.levels:start_of_task",
+              "A pool's threads outlive a level, so each task follows the one in force.", when=When.FIRST_O1),
+        Patch("torch.nn:Module._apply", "builtin._engine.levels:on_move",
+              "Casts on the CPU end when the model has left it. torch has no hook for that.", PLAIN, When.CPU_MODEL),
+        Patch("", "builtin._engine.levels:install_registered",
+              "The functions that the script gave to `amp.register_*_function` are wrapped.", CUSTOM, When.ANY_LEVEL),
+        Patch("torch.nn:RNNBase.flatten_parameters", "core.torch_patches.rnn_modules:flatten_parameters",
+              "bf16 weights go into one buffer for cuDNN, as fp16 ones do.", PLAIN, When.BFLOAT16),
+    ]),
+    Fix("imports", [APEX], "An older apex fails on torch._six or torch.nn.backends.", [
+        Patch("torch:_six", "installer.loading:restore_six", "apex 22.03 and older import it.", CUSTOM, When.IMPORT),
+        Patch("apex.amp.utils:has_func", "repair.imports:has_func",
+              "The apex of 2019 asks `torch.nn.backends`, which is gone.", needed="repair.imports:uses_backends"),
+        Patch("apex.amp.utils:get_func", "repair.imports:get_func",
+              "So does this function.", needed="repair.imports:uses_backends"),
+    ], needed="repair.imports:is_outdated"),
+    Fix("rules", BOTH, "stft, dot, einsum and many other ops raise on 16-bit or mixed input.", [
+        Patch("apex.amp.lists:torch_overrides tensor_overrides functional_overrides", "repair.cast_lists:enter",
+              "The added rules are entered in apex's lists.", CUSTOM, only=APEX.name),
+        Patch(_OPS, "core.casts.guards:install_all",
+              "Guards cast the calls that torch would refuse, in aliases of the ops too.", CUSTOM, When.O2_O3),
+    ]),
+    Fix("disable_casts", [APEX], "'AmpState' object has no attribute 'handle', or casts stay off after an exception.", [
+        Patch("apex.amp._amp_state:AmpState.handle", "repair.handles:idle_handle",
+              "There is a handle at every level. O1's own shadows this one.", VALUE),
+        Patch("apex.amp.handle:disable_casts", "core.casts.regions:disable_casts.__wrapped__",
+              "It nests, survives an exception, and holds for its own thread.", BODY),
+        Patch("apex.amp.handle:AmpHandle._disable_casts", "repair.handles:disable_casts", "So does the handle's."),
+    ]),
+    Fix("wrappers", [APEX],
+        "O1 is slow, drops out=, refuses keywords and in-place ops, and crashes on or reuses a stale weight cast.", [
+        Patch("apex.amp.wrap:cached_cast", "repair.cast_wrappers:cached_cast",
+              "The ops on apex's lists get a faster wrapper, whose casts are never stale."),
+        Patch("apex.amp.wrap:promote sequence_promote", "repair.cast_wrappers:promote", "Promotion takes keywords."),
+        Patch("apex.amp.wrap:promote_match_arg0", "repair.cast_wrappers:promote_in_place", "So it does in place."),
+        Patch("apex.amp.wrap:make_cast_wrapper", "repair.cast_wrappers:make_cast_wrapper",
+              "`half_function` and `float_function` use the same wrapper as the lists."),
+        Patch("apex.amp.wrap:make_promote_wrapper", "repair.cast_wrappers:make_promote_wrapper",
+              "So does `promote_function`."),
+        Patch("apex.amp.wrap:err_if_any_half err_if_arg0_half", "repair.cast_wrappers:unless_in_place",
+              "`exp_` and its kind are allowed on 16 bits."),
+    ]),
+    Fix("rnn", [APEX], "At O1, nn.RNN is not cast, and RNN weights that are not in one buffer crash.", [
+        Patch("apex.amp.wrap:new_rnn_cast", "repair.rnn_wrappers:new_rnn_cast",
+              "Both places where torch.nn looks an RNN kernel up are wrapped, and flat weights stay flat."),
+    ]),
+    Fix("registration", [APEX],
+        "A function registered after amp.initialize is not cast, and a second initialize forgets the rest.", [
+        Patch("apex.amp.amp:register_half_function register_bfloat16_function register_float_function "
+              "register_promote_function", "repair.registration:register", "A rule holds from when it is registered."),
+    ]),
+    Fix("model", [APEX], "A copy of a model runs the original's weights, and a model cannot be pickled."),
+    Fix("optimizer", [APEX],
+        "Masters drift from the model, schedulers and closures break, and each gradient costs a host sync.", [
+        Patch("apex.amp.handle:scale_loss", "repair.optimizer:scale_loss", "It runs ampshim's gradient cycle.", BODY),
+        Patch("apex.amp.handle:AmpHandle.scale_loss", "repair.optimizer:handle_scale_loss", "So does the handle's."),
+    ]),
+    Fix("loss_scale", [APEX], "The loss scale falls to zero, or amp.state_dict() fails.", [
+        Patch("apex.amp.scaler:LossScaler.update_scale", "repair.loss_scale:update_scale", "The scale has a floor."),
+        Patch("apex.amp:state_dict load_state_dict", "repair.loss_scale:supply_state_dict",
+              "They work with amp off, and exist in the apex of 2019.", CUSTOM),
+    ]),
+    Fix("native_rnn", ALL, "Under torch 1.6's own autocast, an RNN fails with CUDNN_STATUS_BAD_PARAM.", [
+        Patch("torch.nn.modules.rnn:_VF _rnn_impls", "core.torch_patches.rnn_modules:widen_under_autocast",
+              "On torch 1.6, half input to an RNN is cast up to its fp32 weights.", CUSTOM),
+    ], needed=TORCH == (1, 6)),
+    Fix("rnn_input", BOTH, "nn.GRU, nn.LSTM and nn.RNN refuse input whose dtype is not that of their weights.", [
+        Patch("torch.nn:RNNBase.check_input", "core.torch_patches.rnn_modules:check_input",
+              "Input that a rule is about to cast passes the check.", PLAIN),
+    ], needed=TORCH >= (2, 0)),
+    Fix("regions", BOTH,
+        "Inside disable_casts() or fp32(), a backward pass, a recomputation or a DataParallel replica is still cast.", [
+        Patch("torch.utils.checkpoint:CheckpointFunction.forward", "core.torch_patches.inheritance:reentrant",
+              "A checkpoint is recomputed in the region in which it first ran.", PLAIN),
+        Patch("torch.utils.checkpoint:_checkpoint_without_reentrant _checkpoint_without_reentrant_generator "
+              "_checkpoint_without_reentrant_generator_impl", "core.torch_patches.inheritance:non_reentrant",
+              "So is one with `use_reentrant=False`.", optional=True),
+        Patch("torch.nn:DataParallel.parallel_apply", "core.torch_patches.inheritance:parallel_apply",
+              "The replicas' threads take their caller's region."),
+        Patch("torch.autograd:_engine_run_backward", "core.torch_patches.inheritance:run_backward",
+              "A backward pass that starts in a region stays on its caller's thread.", PLAIN, needed=TORCH >= (2, 3)),
+        Patch("torch.autograd:Variable._execution_engine", "core.torch_patches.inheritance:SharingEngine",
+              "Before torch 2.3, autograd's threads take the region instead.", VALUE, needed=TORCH < (2, 3)),
+    ]),
+    Fix("loaders", BOTH, "A dataset's own arithmetic is cast.", [
+        Patch("torch.utils.data._utils.fetch:_MapDatasetFetcher.fetch _IterableDatasetFetcher.fetch",
+              "core.torch_patches.loaders:fetch", "Datasets and collate functions run without O1's casts."),
+    ], needed=TORCH >= (1, 2)),
+    Fix("distributed", BOTH,
+        "Under DistributedDataParallel, accumulation is wrong, or the ranks' masters and scales drift apart.", [
+        Patch("torch.nn.parallel:DistributedDataParallel.__init__", "core.torch_patches.ddp:construct",
+              "Rank 0's masters are sent to all ranks, as its weights are."),
+        Patch("torch.nn.parallel:DistributedDataParallel._pre_forward|DistributedDataParallel.forward",
+              "core.torch_patches.ddp:forward",
+              "A pass under `no_sync()` is noted. A forward hook would be pickled with the model."),
+        Patch("apex.parallel.distributed:DistributedDataParallel.__init__", "core.torch_patches.ddp:construct",
+              "Real apex's class sends the masters too.", optional=True),
+        Patch("apex.parallel.distributed:DistributedDataParallel.enable_allreduce "
+              "DistributedDataParallel.disable_allreduce", "core.torch_patches.ddp:switch_allreduce",
+              "A pass that it does not reduce is noted.", optional=True),
+    ], needed=torch.distributed.is_available()),
+    Fix("modules", BOTH,
+        "apex.optimizers, apex.normalization, apex.parallel or apex.fp16_utils is missing, or lacks its extension.", [
+        Patch("apex:multi_tensor_apply fp16_utils normalization optimizers parallel",
+              "installer.supply:provide_the_rest", "What is missing, or lacks its extension, is supplied.", CUSTOM),
+    ], needed=TORCH >= OLDEST_FOR_BUILTIN),
+    Fix("extensions", BOTH,
+        "apex's compiled norms overflow or raise at O1 and in fp32(), and its optimizers and DDP fail in bf16.", [
+        Patch("apex.normalization.fused_layer_norm:fused_layer_norm fused_layer_norm_affine fused_rms_norm "
+              "fused_rms_norm_affine", "repair.extensions.norms:norm",
+              "The compiled norms follow the rule of torch's layer norm.", PLAIN, optional=True, on_import=True),
+        Patch("apex.normalization.fused_layer_norm:mixed_dtype_fused_layer_norm_affine "
+              "mixed_dtype_fused_rms_norm_affine", "repair.extensions.norms:mixed_norm",
+              "So do those that take mixed dtypes.", PLAIN, optional=True, on_import=True),
+        Patch("apex.contrib.layer_norm.layer_norm:_fast_layer_norm", "repair.extensions.norms:norm",
+              "So does contrib's.", PLAIN, optional=True, on_import=True),
+        Patch("apex.optimizers:FusedAdam FusedLAMB FusedNovoGrad FusedSGD", "repair.extensions.fused_steps:lend_steps",
+              "`step` and `load_state_dict` run the supplied code for bf16 weights.", CUSTOM),
+        Patch("apex.parallel.distributed:split_half_float_double", "repair.extensions.parallel_layers:split",
+              "NVIDIA's DDP reduces bf16 gradients.", optional=True),
+        Patch("apex.parallel.distributed:DistributedDataParallel.forward", "repair.extensions.parallel_layers:forward",
+              "It has buckets for them.", needed="repair.extensions.parallel_layers:is_nvidias", optional=True),
+        Patch("apex.parallel.optimized_sync_batchnorm:SyncBatchNorm.forward",
+              "repair.extensions.parallel_layers:compiled_batch_norm",
+              "The supplied code runs in bf16 and in `fp32()`.", optional=True, on_import=True),
+        Patch("apex.parallel.sync_batchnorm:SyncBatchNorm.forward", "repair.extensions.parallel_layers:batch_norm",
+              "The supplied code runs in `fp32()`.", optional=True, on_import=True),
+    ], needed=TORCH >= OLDEST_FOR_BUILTIN and "repair.imports:has_real_apex"),
+    Fix("diagnostics", BOTH, "Steps are skipped without end, and nothing says where the overflow starts.", [
+        Patch("", "diagnose.overflow.advice:listen", "ampshim listens to `initialize` and to each check.", CUSTOM),
+        Patch("torch.nn:Module.__call__", "diagnose.overflow.watch:Watch.on_call",
+              "Each module's input and output are read. torch's global hooks miss keyword input.", PLAIN, When.WATCH),
+    ]),
+    Fix("apex engine", [APEX], None, [
+        Patch("apex.amp._amp_state:_amp_state", "repair.initializing:restore_on_undo",
+              "`uninstall()` puts apex's own state back.", CUSTOM),
+        Patch("apex.amp.frontend:initialize", "repair.initializing:check", "A mistyped opt level gets a clear error."),
+        Patch("apex.amp.frontend:_initialize", "repair.initializing:set_up",
+              "It ends the level before, and sets up what the fixes `model` and `optimizer` need."),
+        Patch("apex.amp.amp:init", "repair.initializing:init",
+              "It starts O1, keeps what was registered, and puts guards on the ops of the added rules."),
+        Patch("apex.amp.utils:set_func_save", "repair.initializing:set_func_save",
+              "apex's wrappers of torch's ops pickle, and come off when the level ends."),
+        Patch("apex.amp.handle:AmpHandle._is_active", "core.casts.regions:is_active_flag", "It is per thread.", VALUE),
+        Patch("apex.amp.handle:AmpHandle._deactivate", "repair.handles:deactivate", "It ends the level."),
+        Patch("apex.amp.handle:AmpHandle._clear_cache", "repair.handles:clear_cache", "It clears ampshim's casts too."),
+    ]),
+    Fix("models", ALL, None, [
+        Patch("torch.nn:Module._replicate_for_data_parallel|DataParallel.replicate", "core.forward:replicate",
+              "A replica's `forward` runs the replica's weights.", PLAIN, When.MODEL),
+        Patch("torch.nn:Module.__setstate__", "core.forward:setstate", "So does a shallow copy's.", PLAIN, When.MODEL),
+        Patch("torch.jit._recursive:create_script_module", "core.forward:script",
+              "TorchScript compiles the model's own `forward`.", when=When.MODEL, optional=True),
+    ]),
+    Fix("masters", ALL, None, [
+        Patch("torch.nn:Parameter.data", "core.torch_patches.master_writes:data",
+              "A write through `.data` reaches the master.", VALUE, When.MASTERS),
+        Patch("torch.nn:Module._load_from_state_dict", "core.torch_patches.master_writes:load_from_state_dict",
+              "So does a load. torch's hooks for loads would be pickled with the model.", PLAIN, When.MASTERS),
+        Patch("torch.nn:Module.zero_grad", "core.torch_patches.master_writes:zero_grad",
+              "It zeroes the masters' gradients too.", PLAIN, When.MASTERS),
+    ]),
+    Fix("probes", BOTH, None, [
+        Patch("sys:meta_path", "installer.supply:answer_probes",
+              "apex has a version, and importing a part that is absent says what to use.", CUSTOM),
+    ]),
+    Fix("tools", ALL, None, [
+        Patch("os:environ", "installer.engines:export_settings",
+              "`PYTHONPATH` and three `AMPSHIM_` variables pass the settings on to child processes.", CUSTOM),
+        Patch("torch.utils.data.dataloader:_BaseDataLoaderIter.__next__", "diagnose.speed.recording:Recorder.on_batch",
+              "The wait for data is timed. All else is measured through torch's public hooks.", when=When.EXPLAIN),
+    ]),
 )
+# fmt: on
 
-SHARED = (
-    NATIVE_RNN,
-    Fix(
-        "rnn_input",
-        "nn.GRU, nn.LSTM and nn.RNN refuse input whose dtype is not that of their weights.",
-        rnn.allow_mixed_input,
-        needed=lambda: TORCH >= (2, 0),
-    ),
-    Fix(
-        "regions",
-        "Inside disable_casts() or fp32(), a backward pass, a recomputation or a DataParallel replica is still cast.",
-        inheritance.keep_region,
-    ),
-    Fix("loaders", "A dataset's own arithmetic is cast.", loaders.keep_uncast, needed=loaders.has_fetchers),
-    Fix(
-        "distributed",
-        "Under DistributedDataParallel, accumulation is wrong, or the ranks' masters and scales drift apart.",
-        ranks.watch_ddp,
-        needed=torch.distributed.is_available,
-    ),
-)
+FIXES = tuple(fix for fix in TABLE if fix.symptom is not None)

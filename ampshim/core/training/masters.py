@@ -3,18 +3,12 @@
 from __future__ import annotations
 
 import weakref
-from typing import Any, NamedTuple, Sequence
+from typing import NamedTuple, Sequence
 
 import torch
 from torch import Tensor
 
-from ..base.compat import NARROW, copy_each, untracked
-from ..base.imitation import imitate
-from ..base.state import installation
-
-# Tensor's own descriptor: ampshim's reads of `.data` must not count as a user's.
-_DATA: Any = Tensor.data
-raw_data = _DATA.__get__
+from ..base.compat import copy_each, raw_data, untracked
 
 # A Master holds its weight, so the id stays unique.
 _by_param: weakref.WeakValueDictionary[int, Master] = weakref.WeakValueDictionary()
@@ -53,7 +47,6 @@ class Master:
         # Its gradient has been added to since the last step.
         self.has_new_grad = False
         _by_param[id(param)] = self
-        _watch_writes()
 
     def expose(self, alias: Tensor) -> None:
         """Someone holds `alias`, through which the weight can change unseen for as long as it lives."""
@@ -139,44 +132,3 @@ def full_precision(tensor: Tensor) -> Tensor:
         return raw_data(tensor).float()
     catch_up([master])
     return master.value.detach().clone()
-
-
-def _watch_writes() -> None:
-    """Let `.data`, loads and `model.zero_grad()` reach the masters."""
-    patches = installation.patches
-    if not patches.claim("master weights"):
-        return
-
-    def get_data(param: Tensor) -> Tensor:
-        alias: Tensor = raw_data(param)
-        master = _by_param.get(id(param))
-        if master is not None:
-            master.expose(alias)
-        return alias
-
-    def set_data(param: Tensor, value: Tensor) -> None:
-        master = _by_param.get(id(param))
-        if master is not None:
-            master.expose(value)
-        _DATA.__set__(param, value)
-
-    load = torch.nn.Module._load_from_state_dict
-
-    def load_from_state_dict(module: torch.nn.Module, state: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
-        load(module, state, prefix, *args, **kwargs)
-        for name, param in module._parameters.items():
-            master, source = None if param is None else find(param), state.get(prefix + name)
-            if master is not None and isinstance(source, Tensor) and master.param.dtype in NARROW:
-                master.load(source)
-
-    zero = torch.nn.Module.zero_grad
-
-    def zero_grad(module: torch.nn.Module, *args: Any, **kwargs: Any) -> None:
-        zero(module, *args, **kwargs)
-        for master in map(find, module.parameters()):
-            if master is not None and master.value.grad is not None:
-                master.value.grad = None if master.param.grad is None else master.value.grad.zero_()
-
-    patches.set(torch.nn.Module, "zero_grad", imitate(zero_grad, zero))
-    patches.set(torch.nn.Parameter, "data", property(get_data, set_data))
-    patches.set(torch.nn.Module, "_load_from_state_dict", imitate(load_from_state_dict, load))

@@ -10,7 +10,7 @@ from ...patching import Function
 from ..base.compat import autocast_off
 from ..base.messages import say, warn_once
 from ..base.protocols import Closure, Optimizer
-from ..base.state import Region, run, thread
+from ..base.state import Region, current, thread
 from ..casts.regions import inside
 from . import masters, saved_copies
 from .accumulation import add_to_masters
@@ -49,9 +49,9 @@ def step(cycle: Cycle, original: Function, *args: Any, **kwargs: Any) -> Any:
         if flag is not None:
             attributes.update(grad_scale=None, found_inf=flag)
         # An optimizer's own arithmetic is never cast.
-        if run.ambient and region is Region.NORMAL:
+        if current.level.is_o1 and region is Region.NORMAL:
             thread.region = Region.UNCAST
-        with autocast_off(run.autocast):
+        with autocast_off(current.level.autocast):
             result = original(*args, **kwargs)
     except _Skipped as skipped:
         _skip(cycle)

@@ -11,8 +11,7 @@ import torch
 from ...core import hardware
 from ...core.base.compat import NARROW
 from ...core.base.messages import is_first_rank, log, warn_once
-from ...core.base.state import installation, run
-from ...core.torch_patches.table import Fix
+from ...core.base.state import current, installation
 from ...patching import Patches
 from .watch import Watch
 
@@ -35,8 +34,8 @@ class Advisor:
         self.stop_watching()
         self.models = [model for model in self.models if model() is not None] + list(map(weakref.ref, models))
         self.watches, self.skips_at_floor, self.has_reported = 0, 0, False
-        if run.dtype is not None:
-            _check_devices(models, run.dtype)
+        if current.level.dtype is not None:
+            _check_devices(models, current.level.dtype)
             _check_optimizers(optimizers, options)
 
     def judged(self, loss: Any, scaler: Any, overflowed: bool) -> None:
@@ -61,7 +60,8 @@ class Advisor:
             if self.watch is None and self.watches < _MOST_WATCHES and is_first_rank():
                 self.watches += 1
                 self.watch = Watch([model for model in (ref() for ref in self.models) if model is not None], scaler)
-        elif not self.has_noted and run.verbosity > 0 and is_first_rank():
+                self.watch.start()
+        elif not self.has_noted and current.verbosity > 0 and is_first_rank():
             self.has_noted = True
             log.warning("ampshim: a few skipped steps are normal, while the loss scale finds its level.")
 
@@ -107,11 +107,8 @@ def _fused_sgd_is_broken(group: dict[str, Any], options: Any) -> bool:
     return bool(weight.any())
 
 
-def _listen(patches: Patches) -> None:
+def listen(patches: Patches) -> None:
     advisor = Advisor()
     patches.on_undo(advisor.stop_watching)
     patches.append(installation.on_initialize, advisor.initialized)
     patches.append(installation.on_verdict, advisor.judged)
-
-
-DIAGNOSTICS = Fix("diagnostics", "Steps are skipped without end, and nothing says where the overflow starts.", _listen)

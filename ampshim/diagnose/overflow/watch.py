@@ -13,8 +13,10 @@ from torch.nn import Module
 
 from ...core.base.compat import is_capturing
 from ...core.base.containers import tensors_in
-from ...core.base.state import run
-from ...patching import Patches
+from ...core.base.state import current
+from ...core.torch_patches.applying import apply
+from ...core.torch_patches.rows import When
+from ...patching import Args, Function, Kwargs, Patches
 
 
 @dataclass(eq=False)
@@ -35,7 +37,7 @@ class _Call:
 
 
 class Watch:
-    """Sees every module call from when it is made until `stop`. It only reads, so it changes no result."""
+    """Sees every module call from `start` until `stop`. It only reads, so it changes no result."""
 
     def __init__(self, models: list[Module], scaler: Any) -> None:
         self.scaler, self.models = scaler, models
@@ -47,16 +49,10 @@ class Watch:
         self.bad_batch = False
         self._depth = self._overflows = self._gradients = self._clean_passes = 0
         self._active = True
-        # On the class, and not as hooks, which a copy of the model made meanwhile would keep.
         self._patches = Patches()
-        original = Module.__call__
 
-        def call(*args: Any, **kwargs: Any) -> Any:
-            if id(args[0]) not in self.names or is_capturing() or not torch.is_grad_enabled():
-                return original(*args, **kwargs)
-            return self._observe(original, args, kwargs)
-
-        self._patches.set(Module, "__call__", call)
+    def start(self) -> None:
+        apply(When.WATCH, self._patches, self)
 
     def stop(self) -> None:
         self._active = False
@@ -73,8 +69,10 @@ class Watch:
         self._clean_passes += 1
         return self._clean_passes >= 3
 
-    def _observe(self, original: Any, args: Any, kwargs: Any) -> Any:
-        module, inputs = args[0], tensors_in((args[1:], kwargs))
+    def on_call(self, call: Function, module: Module, args: Args, kwargs: Kwargs) -> object:
+        if id(module) not in self.names or is_capturing() or not torch.is_grad_enabled():
+            return call(*args, **kwargs)
+        inputs = tensors_in((args, kwargs))
         largest = _largest(inputs)
         record = _Call(self.names[id(module)], type(module).__name__, largest, module)
         # Infinities in an attention mask are meant, so only the first input, or a NaN, marks a batch as bad.
@@ -83,7 +81,7 @@ class Watch:
         self._hook(inputs, record, "bad_below")
         self._depth += 1
         try:
-            result = original(*args, **kwargs)
+            result = call(*args, **kwargs)
         finally:
             self._depth -= 1
         outputs = tensors_in(result)
@@ -129,7 +127,7 @@ class Watch:
             cure = "resume from an earlier checkpoint, with a lower learning rate or gradient clipping"
         else:
             cure = f"run {'the loss' if culprit is None else 'that module'} inside `with ampshim.fp32():`"
-            if run.dtype is torch.float16:
+            if current.level.dtype is torch.float16:
                 cure += ", or train in bf16 with ampshim.install(dtype='bfloat16')"
             cure += ". If fp32 fails too, look there for a division by zero, or the log or root of zero"
         return "\n  ".join([*lines, f"Cure: {cure}."])

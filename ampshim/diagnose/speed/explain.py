@@ -11,7 +11,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ...core import hardware
 from ...core.base.containers import tensors_in
-from ...core.base.state import installation, run
+from ...core.base.state import current, installation
 from ...core.casts import weight_cache
 from ...core.training.attaching import cycle_of
 from ...patching import Patches
@@ -41,7 +41,7 @@ def explain(
         raise TypeError(f"explain takes a model and a batch, or a function that runs one step, not {subject!r}.")
     quiet = Patches()
     quiet.set(installation, "on_verdict", [])
-    quiet.set(run, "verbosity", 0)
+    quiet.set(current, "verbosity", 0)
     try:
         with preserved(state), torch.enable_grad():
             recording = _record(step, _device_of([model] if model is not None else state), steps)

@@ -5,14 +5,15 @@ from __future__ import annotations
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Callable
+from typing import Any
 
 import torch
 from torch.nn.modules import module as hooks
-from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from ...core.base.containers import tensors_in
-from ...patching import Patches
+from ...core.torch_patches.applying import apply
+from ...core.torch_patches.rows import When
+from ...patching import Args, Function, Kwargs, Patches
 from .counting import Op, OpCounter, synchronize
 
 _SCHEDULER = Path("/proc/thread-self/schedstat")
@@ -47,10 +48,10 @@ class Recorder:
         self._started: tuple[float, float] | None = None
         self._loading = self._loading_busy = 0.0
         self._stack: list[torch.nn.Module] = []
-        self._patches.wrap(_BaseDataLoaderIter, "__next__", self._load)
 
     def tick(self) -> bool:
         """End the step under way, and start the next. Returns whether more are wanted."""
+        apply(When.EXPLAIN, self._patches, self)
         synchronize(self.recording.device)
         if self._counter is not None:
             self.recording.counted.append(self._counter.ops)
@@ -98,7 +99,7 @@ class Recorder:
         if self._counter is not None:
             self._counter.label = self._stack[-1] if self._stack else None
 
-    def _load(self, call: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
+    def on_batch(self, call: Function, loader: object, args: Args, kwargs: Kwargs) -> object:
         counter, start, busy = self._counter, clock(), time.process_time()
         if counter is not None:
             counter.paused = True

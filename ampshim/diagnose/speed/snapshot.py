@@ -11,8 +11,9 @@ from typing import Any, Callable, Iterable, Iterator
 import torch
 from torch import Tensor
 
+from ...core.base.compat import raw_data
 from ...core.training.cycle import Cycle
-from ...core.training.masters import Master, raw_data
+from ...core.training.masters import Master
 from ...core.training.scalers import DeviceScaler
 from ...core.training.stash import Stash
 from ...core.training.weights import Weights

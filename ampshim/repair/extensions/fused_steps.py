@@ -3,56 +3,59 @@
 from __future__ import annotations
 
 import inspect
-from typing import Any, Callable
+from types import FunctionType
+from typing import Any
 
 import torch
 
 from ...builtin import optimizers as supplied
 from ...builtin.optimizers.base import ForeachOptimizer
 from ...core.base.imitation import imitate
+from ...core.base.protocols import Optimizer
+from ...core.base.state import installation
 from ...core.training.attaching import cycle_of
-from ...installer.detection import find_apex
-from ...patching import Patches
+from ...patching import Args, Function, Kwargs, Patches
 from .borrowing import real, twin
 
 
-def apply(patches: Patches) -> None:
+def lend_steps(patches: Patches) -> None:
     for ours in (supplied.FusedAdam, supplied.FusedLAMB, supplied.FusedNovoGrad, supplied.FusedSGD):
         theirs = real("apex.optimizers." + ours.__module__.rpartition(".")[2], ours.__name__)
         # ROCm's FusedLAMB names bf16, and refuses it all the same.
         if theirs is not None and (ours is supplied.FusedLAMB or not _names_bfloat16(theirs.step)):
             # FusedSGD also writes the model's weights from the masters. Only ROCm's kernel can do that in bf16.
-            writes_model = ours is supplied.FusedSGD and find_apex().vendor != "ROCm"
+            writes_model = ours is supplied.FusedSGD and installation.vendor != "ROCm"
             _lend(patches, theirs, ours, writes_model)
 
 
-def _names_bfloat16(step: Callable[..., Any]) -> bool:
+def _names_bfloat16(step: Function) -> bool:
     return "bfloat16" in inspect.unwrap(step).__code__.co_names
 
 
-def _lend(patches: Patches, theirs: Any, ours: type[ForeachOptimizer], writes_model: bool) -> None:
-    def meets_bfloat16(optimizer: Any) -> bool:
+def _lend(patches: Patches, theirs: type[Optimizer], ours: type[ForeachOptimizer], writes_model: bool) -> None:
+    def meets_bfloat16(optimizer: Optimizer) -> bool:
         weights = [param for group in optimizer.param_groups for param in group["params"]]
         cycle = cycle_of(optimizer) if writes_model else None
         weights += [] if cycle is None else cycle.weights.in_model()
         return any(weight.dtype is torch.bfloat16 for weight in weights)
 
-    def step(call: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+    def step(call: Function, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
         if meets_bfloat16(optimizer):
             return ForeachOptimizer.step(twin(optimizer, ours), *args, **kwargs)
         return call(optimizer, *args, **kwargs)
 
-    def load_state_dict(call: Callable[..., None], optimizer: Any, args: Any, kwargs: Any) -> None:
+    def load_state_dict(call: Function, optimizer: Optimizer, args: Args, kwargs: Kwargs) -> None:
         # The supplied state is fp32, and torch's own load would round it to the weights' dtype.
         if meets_bfloat16(optimizer):
             return ours.load_state_dict(twin(optimizer, ours), *args, **kwargs)
         return call(*args, **kwargs)
 
     # Schedulers, subclasses and torch's step hooks each keep the function itself, perhaps from before install.
-    function = inspect.unwrap(theirs.step)
+    function: FunctionType = inspect.unwrap(theirs.step)
     if function.__closure__ is None:
         patches.wrap_body(function, step)
-    else:  # another library has put its own in apex's place
+    else:
+        # Another library has put its own function in the place of apex's.
         outer = theirs.step
         patches.set(theirs, "step", imitate(lambda *args, **kwargs: step(outer, *args, **kwargs), outer))
     patches.wrap(theirs, "load_state_dict", load_state_dict)

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import functools
-import sys
-from types import ModuleType
 from typing import Any, Callable
 
 import torch
@@ -14,31 +12,25 @@ from ...builtin.parallel import SyncBatchNorm
 from ...core.base.compat import NARROW, copy_each
 from ...core.base.containers import float_dtypes
 from ...core.base.state import Region, thread
-from ...patching import Patches
+from ...patching import Args, Function, Kwargs
 from .borrowing import real, twin
 
 _DDP = "apex.parallel.distributed"
 _BFLOAT16 = "torch.cuda.BFloat16Tensor"
 
 
-def apply(patches: Patches) -> None:
-    # ROCm's knows bf16, and has another name for this function.
-    if real(_DDP, "DistributedDataParallel") and real(_DDP, "split_half_float_double"):
-        patches.wrap(sys.modules[_DDP], "split_half_float_double", _split)
-        patches.wrap(real(_DDP, "DistributedDataParallel"), "forward", _forward)
-    # The layer in plain Python, which apex falls back on, takes bf16.
-    for name, lacks in (("optimized_sync_batchnorm", {torch.bfloat16}), ("sync_batchnorm", set())):
-        module = f"apex.parallel.{name}"
-        patches.when_imported(module, functools.partial(_wrap_batch_norm, patches, module, lacks))
+def is_nvidias() -> bool:
+    """ROCm's DDP knows bf16, and has another name for this function."""
+    return real(_DDP, "split_half_float_double") is not None
 
 
-def _split(call: Callable[..., list[list[Tensor]]], _: Any, args: Any, kwargs: Any) -> list[list[Tensor]]:
+def split(call: Function, _: None, args: Args, kwargs: Kwargs) -> list[list[Tensor]]:
     """apex sorts the gradients into three types, and reduces no others."""
     missed = [grad for grad in args[0] if grad.dtype is torch.bfloat16]
     return call(*args, **kwargs) + ([missed] if missed else [])
 
 
-def _forward(call: Callable[..., Any], wrapper: Any, args: Any, kwargs: Any) -> Any:
+def forward(call: Function, wrapper: Any, args: Args, kwargs: Kwargs) -> object:
     result = call(*args, **kwargs)
     # When it lays out its buckets, apex has one in the making for each type.
     slot = wrapper.param_type_to_tmp_i.setdefault(_BFLOAT16, len(wrapper.param_type_to_tmp_i))
@@ -64,12 +56,11 @@ class _CopyBack:
             self.kernel(chunk_size, flag, lists, scale)
 
 
-def _wrap_batch_norm(patches: Patches, name: str, lacks: set[torch.dtype], module: ModuleType) -> None:
-    def forward(call: Callable[..., Tensor], layer: Any, args: Any, kwargs: Any) -> Tensor:
-        dtypes = float_dtypes((*args, *kwargs.values(), layer.weight, layer.running_mean))
-        if dtypes & (NARROW if thread.region is Region.FP32 else lacks):
-            return SyncBatchNorm.forward(twin(layer, SyncBatchNorm), *args, **kwargs)
-        return call(*args, **kwargs)
+def batch_norm(call: Function, layer: SyncBatchNorm, args: Args, kwargs: Kwargs, takes_bf16: bool = True) -> Tensor:
+    dtypes = float_dtypes((*args, *kwargs.values(), layer.weight, layer.running_mean))
+    if dtypes & NARROW if thread.region is Region.FP32 else torch.bfloat16 in dtypes and not takes_bf16:
+        return SyncBatchNorm.forward(twin(layer, SyncBatchNorm), *args, **kwargs)
+    return call(*args, **kwargs)
 
-    if real(name, "SyncBatchNorm"):
-        patches.wrap(module.SyncBatchNorm, "forward", forward)
+
+compiled_batch_norm = functools.partial(batch_norm, takes_bf16=False)

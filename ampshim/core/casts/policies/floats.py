@@ -10,7 +10,7 @@ from torch import Tensor
 from ....patching import Args, Kwargs
 from ...base.compat import NARROW
 from ...base.containers import float_dtypes
-from ...base.state import Region, run, thread
+from ...base.state import Region, current, thread
 from .common import Call, Promote, caster, is_mixed
 
 _FLOAT32 = torch.float32
@@ -20,7 +20,8 @@ class Float(Promote):
     """Runs in fp32 at O1, and at other levels only promotes."""
 
     def may_act(self, args: Args, kwargs: Kwargs) -> bool:
-        return self.rule.takes_order or (self.rule.guard_casts_at_o1 and run.ambient) or super().may_act(args, kwargs)
+        at_o1 = self.rule.guard_casts_at_o1 and current.level.is_o1
+        return at_o1 or self.rule.takes_order or super().may_act(args, kwargs)
 
     def lacks_kernel(self, call: Call) -> bool:
         if not self.rule.takes_order:
@@ -77,7 +78,7 @@ class Statistics(Promote):
         if len(dtypes) == 1 or torch.float64 in dtypes:
             return call.run()
         stored = given["running_mean"].dtype if "running_mean" in given else _FLOAT32
-        target = _FLOAT32 if run.ambient or thread.region is Region.FP32 else stored
+        target = _FLOAT32 if current.level.is_o1 or thread.region is Region.FP32 else stored
         new = {name: caster(target)(given[name]) for name in given if name != "input" or target in NARROW}
         result = call.run_with(names, new)
         updates = args[5] if len(args) > 5 else kwargs.get("training", kwargs.get("use_input_stats"))

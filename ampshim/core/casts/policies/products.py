@@ -12,7 +12,7 @@ from torch.nn import Parameter
 from ....patching import Args, Kwargs
 from ...base.compat import CPU_LACKS_MORE, FLOATS, NARROW
 from ...base.containers import float_dtypes, has_sparse
-from ...base.state import Region, run, thread
+from ...base.state import Region, current, thread
 from .. import rnn
 from .common import Call, Promote, caster, is_mixed
 
@@ -22,7 +22,7 @@ class Product(Promote):
 
     def may_act(self, args: Args, kwargs: Kwargs) -> bool:
         rule = self.rule
-        if rule.added and run.ambient:
+        if rule.added and current.level.is_o1:
             return True
         # Every layer of a model calls with (input, weight, bias, ...), so that form is looked at first.
         if rule.weight_at == 1 and len(args) > 2 and not kwargs:
@@ -31,7 +31,7 @@ class Product(Promote):
                 return False
         if rule.sparse:
             # Under autocast, torch's own kernel sees to dense operands.
-            return has_sparse(args) or (not run.autocast and is_mixed(args, kwargs))
+            return has_sparse(args) or (not current.level.autocast and is_mixed(args, kwargs))
         return is_mixed(args, kwargs)
 
     def apply(self, call: Call) -> Any:
@@ -53,7 +53,7 @@ class Product(Promote):
         if call.o1_dtype is not None:
             return None if call.dtypes == {call.o1_dtype} else call.o1_dtype
         if mixed and thread.region is Region.NORMAL:
-            return run.dtype if run.ambient else self.weight_dtype(call) or torch.float32
+            return current.level.dtype if current.level.is_o1 else self.weight_dtype(call) or torch.float32
         return super().target(call)
 
     def weight_dtype(self, call: Call) -> torch.dtype | None:
