@@ -86,7 +86,7 @@ class Check:
         if importlib.util.find_spec("pytest") is None:
             return Verdict(False, "not run, because this Python has no pytest: pip install pytest")
         # Only these files are collected, because others need packages that may not be here.
-        files = [path for path in sorted(ROOT.glob("tests/test_*.py")) if "mark.gpu_check" in path.read_text()]
+        files = [path for path in sorted(ROOT.glob("tests/*/test_*.py")) if "mark.gpu_check" in path.read_text()]
         options = ["-m", "gpu_check", "-v", "-rfEs", "--tb=short", "-p", "no:cacheprovider", *["--quick"] * self.quick]
         verdict = self._judge(self.run("tests.txt", 0.4, "-m", "pytest", *options, *map(str, files)), "tests.txt")
         last = (self.out / "tests.txt").read_text(errors="replace").strip().rpartition("\n")[2]

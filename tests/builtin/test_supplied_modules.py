@@ -1,0 +1,157 @@
+"""apex.normalization, apex.fp16_utils and apex.multi_tensor_apply, and when a module is supplied at all."""
+
+import io
+
+import pytest
+import torch
+from torch import nn
+
+from ..support import trees
+from ..support.kit import builtin_only, close, initialize, levels, needs_torch, ones, sgd
+from ..support.process import run_code
+
+pytestmark = needs_torch(2, 3)
+
+
+def test_the_widely_copied_imports_work(amp):
+    names = {}
+    exec(
+        "from apex.parallel import DistributedDataParallel; from apex.fp16_utils import *\n"
+        "from apex import amp, optimizers; from apex.multi_tensor_apply import multi_tensor_applier",
+        names,
+    )
+    assert {"network_to_half", "to_python_float", "FP16_Optimizer"} < set(names)
+    assert not names["multi_tensor_applier"].available and amp._initialize.applier([ones()], torch.sum) == [8]
+
+
+@pytest.mark.parametrize("dtype", ["float", "half", "bfloat16", "double"])
+@pytest.mark.parametrize("affine", [True, False])
+def test_layer_norm_is_torchs_bit_for_bit(amp, dtype, affine):
+    from apex.normalization.fused_layer_norm import FusedLayerNorm
+
+    dtype = getattr(torch, dtype)
+    theirs = nn.LayerNorm((2, 4), elementwise_affine=affine, dtype=dtype)
+    for param in theirs.parameters():
+        nn.init.normal_(param)
+    ours, data = FusedLayerNorm((2, 4), elementwise_affine=affine).to(dtype), torch.randn(3, 2, 4, dtype=dtype)
+    ours.load_state_dict(theirs.state_dict())
+    assert torch.equal(ours(data), theirs(data)) and torch.equal(torch.jit.script(ours)(data), theirs(data))
+
+
+@pytest.mark.parametrize("dtype", [torch.float, torch.half])
+def test_rms_norm_follows_its_formula_without_overflow(amp, dtype):
+    from apex.normalization import FusedRMSNorm, MixedFusedRMSNorm
+    from apex.normalization.fused_layer_norm import fused_rms_norm, fused_rms_norm_affine
+
+    data, norm = (1000 * torch.randn(3, 2, 4)).to(dtype), FusedRMSNorm((2, 4)).to(dtype)
+    nn.init.normal_(norm.weight)
+    want, tolerance = (
+        data.double() / data.double().pow(2).mean((1, 2), keepdim=True).sqrt(),
+        10 * torch.finfo(dtype).eps,
+    )
+    assert norm(data).dtype == dtype and close(norm(data), want * norm.weight, tolerance)
+    assert close(fused_rms_norm(data, (2, 4)), want, tolerance) and close(torch.jit.script(norm)(data), norm(data))
+    assert close(fused_rms_norm_affine(data, norm.weight, (2, 4)), norm(data), tolerance)
+    assert MixedFusedRMSNorm(4).half()(data).dtype == torch.half
+    with pytest.raises(RuntimeError, match="last dimensions"):
+        norm(data.transpose(1, 2))
+
+
+@levels("O1", "O2")
+def test_norms_take_half_input_under_amp(amp, level):
+    from apex.normalization import FusedLayerNorm, FusedRMSNorm
+
+    net = nn.Sequential(nn.Linear(4, 4), FusedLayerNorm(4), nn.Linear(4, 4), FusedRMSNorm(4), nn.Linear(4, 4))
+    want = net(ones())
+    assert close(initialize(amp, level, net)[0](ones()), want, 1e-2)
+
+
+@builtin_only
+def test_fp16_optimizer_skips_clips_and_resumes(amp):
+    from apex.fp16_utils import FP16_Optimizer, network_to_half
+
+    def make():
+        torch.manual_seed(0)
+        net = network_to_half(nn.Sequential(nn.BatchNorm1d(4), nn.Linear(4, 4)))
+        return net, FP16_Optimizer(
+            sgd(net.parameters()), dynamic_loss_scale=True, dynamic_loss_args={"init_scale": 2.0**15}
+        )
+
+    net, optimizer = make()
+    before, overflows = net[1][1].bias.detach().float().clone(), []
+    for _ in range(3):
+        optimizer.zero_grad()
+        optimizer.backward(net(ones()).sum(), update_master_grads=False)
+        optimizer.update_master_grads()
+        assert optimizer.clip_master_grads(100) == -1 or not optimizer.overflow
+        optimizer.step()
+        overflows.append(optimizer.overflow)
+    assert overflows == [True, False, False] and close(net[1][1].bias, before - 0.4, 1e-3)
+    assert net[1][0].weight.dtype == torch.float
+    file = io.BytesIO()
+    torch.save(optimizer.state_dict(), file)
+    file.seek(0)
+    again, resumed = make()
+    resumed.load_state_dict(torch.load(file, weights_only=False))
+    assert resumed.loss_scale == 2.0**14 and close(again[1][1].bias, net[1][1].bias)
+
+
+@builtin_only
+@pytest.mark.parametrize("flat", [False, True])
+def test_masters_by_hand(amp, flat):
+    from apex import fp16_utils
+
+    net = fp16_utils.FP16Model(nn.Linear(4, 4))
+    params, masters = fp16_utils.prep_param_lists(net, flat)
+    before = params[1].detach().float().clone()
+    net(ones()).sum().backward()
+    fp16_utils.model_grads_to_master_grads(params, masters, flat)
+    sgd(masters).step()
+    fp16_utils.master_params_to_model_params(params, masters, flat)
+    assert close(params[1], before - 0.2, 1e-3) and fp16_utils.to_python_float(ones().sum()) == 8
+
+
+@pytest.mark.parametrize(("tree", "engine_name"), [("25.04", "apex"), ("25.04", "builtin"), ("no-amp", "builtin")])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_real_module_stays_if_its_extension_loads(tree, engine_name, compiled, tmp_path):
+    trees.require(tree)
+    for name in ("amp_C", "fused_layer_norm_cuda") if compiled else ():
+        (tmp_path / f"{name}.py").write_text("")
+    code = f"""
+        import ampshim
+        ampshim.install({engine_name!r})
+        from apex.normalization.fused_layer_norm import FusedLayerNorm
+        from apex.optimizers import FP16_Optimizer, FusedAdagrad, FusedAdam
+        import apex.fp16_utils, apex.parallel
+        print(*[each.__module__.split(".")[0] for each in (FusedAdam, FusedLayerNorm, FusedAdagrad, FP16_Optimizer)])
+    """
+    owners = run_code(code, tree=tree, path=[tmp_path]).stdout.split()[-4:]
+    assert owners == ["apex" if compiled else "ampshim"] * 2 + ["apex", "ampshim"]
+
+
+def test_apexs_compiled_fused_sgd_finds_what_it_reads(tmp_path):
+    trees.require("25.04")
+    (tmp_path / "amp_C.py").write_text(
+        "multi_tensor_scale = multi_tensor_axpby = multi_tensor_l2norm = None\n"
+        "def multi_tensor_sgd(chunk, flag, lists, decay, momentum, dampening, lr, nesterov, first, after, scale):\n"
+        "    for grad, weight in zip(*lists[:2]): weight.data.sub_(lr * scale * grad)\n"
+    )
+    code = """
+        import torch, ampshim
+        ampshim.install("apex")
+        from apex import amp, optimizers
+        from tests.support.engines import DEVICE
+        net = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4), torch.nn.Linear(4, 4)).to(DEVICE)
+        torch.nn.init.zeros_(net[2].bias)
+        optimizer = optimizers.FusedSGD(net.parameters(), lr=0.25, materialize_master_grads=False)
+        amp.initialize(net, optimizer, opt_level="O2", loss_scale=8.0, verbosity=0)
+        with amp.scale_loss(net(torch.randn(2, 4).to(DEVICE)).sum(), optimizer) as scaled:
+            scaled.backward()
+        optimizer.step()
+        print(type(optimizer).__module__, net[2].bias[0].item(), bool(net[1].bias.any()))
+    """
+    assert run_code(code, tree="25.04", path=[tmp_path]).stdout.split()[-3:] == [
+        "apex.optimizers.fused_sgd",
+        "-0.5",
+        "True",
+    ]

@@ -1,0 +1,79 @@
+"""Every private name of torch's that ampshim uses, so that a new torch fails here first."""
+
+import ast
+import pkgutil
+
+import pytest
+import torch
+
+from ..support.kit import needs_torch
+from ..support.process import ROOT
+
+PRIVATE = """
+    torch._VF torch._amp_foreach_non_finite_check_and_unscale_ torch._amp_update_scale_
+    torch._foreach_add torch._foreach_add_ torch._foreach_addcdiv_ torch._foreach_addcmul_ torch._foreach_copy_
+    torch._foreach_div torch._foreach_div_ torch._foreach_mul_ torch._foreach_norm torch._foreach_sqrt
+    torch._foreach_sqrt_
+    torch._C._nn torch._C._ExcludeDispatchKeyGuard torch._C._are_functorch_transforms_active
+    torch._C._dispatch_get_registrations_for_dispatch_key torch._C._dispatch_has_kernel torch._C._get_tracing_state
+    torch._C._is_tracing torch._C.DispatchKeySet torch._C.DispatchKey.ADInplaceOrView
+    torch._C.DispatchKey.AutogradFunctionality torch._C.DispatchKey.AutocastCPU torch._C.DispatchKey.AutocastCUDA
+    torch._C.ScriptModule._has_method torch.Tensor._base torch.Tensor._values torch.Tensor._version
+    torch.autograd._engine_run_backward torch.autograd.Variable._execution_engine.queue_callback
+    torch.autograd.function.BackwardCFunction.apply torch.cuda._device_count_nvml
+    torch.jit._builtins._get_builtin_table torch.jit._recursive.create_script_module torch.library.Library._destroy
+    torch._C._current_graph_task_id torch.nn.modules._functions.SyncBatchNorm torch.nn.Module._apply
+    torch.nn.Module._get_backward_hooks torch.nn.Module._load_from_state_dict
+    torch.nn.Module._register_state_dict_hook torch.nn.Module._replicate_for_data_parallel
+    torch.nn.SyncBatchNorm._check_input_dim torch.nn.SyncBatchNorm._check_non_zero_input_channels
+    torch.nn.modules.batchnorm._BatchNorm torch.nn.modules.conv._ConvNd
+    torch.nn.modules.rnn._VF torch.nn.modules.rnn._rnn_impls torch.nn.parallel.DistributedDataParallel._pre_forward
+    torch.utils._python_dispatch.TorchDispatchMode torch.utils.checkpoint._checkpoint_without_reentrant_generator
+    torch.utils.data._utils.fetch._IterableDatasetFetcher.fetch torch.utils.data._utils.fetch._MapDatasetFetcher.fetch
+    torch.utils.data.dataloader._BaseDataLoaderIter
+""".split()
+ON_INSTANCES = {
+    "_buffers _flat_weights _parameters _state_dict_hooks": lambda: torch.nn.GRU(1, 1),
+    "_schema": lambda: torch.ops.aten.mm.default,
+    "_c": lambda: torch.jit.script(torch.nn.ReLU()),
+}
+# Of other versions of torch. The code looks before it uses them.
+HISTORIC = "_checkpoint_without_reentrant _checkpoint_without_reentrant_generator_impl _six _step_count"
+# Set for schedulers, which test_optimizers.py covers.
+WRITTEN = "_opt_called"
+APEX = "_DECORATOR_HANDLE _USER_CAST_REGISTRY _USER_PROMOTE_REGISTRY _all_wrappers _amp_stash _initialize"
+PYTHON_AND_WRAPT = """
+    _WorkItem _args_from_interpreter_flags _bootstrap_inner _getframe _make _GeneratorContextManager _DummyThread
+    _post_import_hooks _post_import_hooks_init"""
+LOOKUPS = ("getattr", "hasattr", "wrap", "set", "remember")
+
+
+@needs_torch(2, 3)
+@pytest.mark.parametrize("name", PRIVATE)
+def test_the_name_exists(name):
+    assert pkgutil.resolve_name(name) is not None
+
+
+@needs_torch(2, 3)
+@pytest.mark.parametrize("names", ON_INSTANCES)
+def test_the_attributes_exist(names):
+    instance = ON_INSTANCES[names]()
+    assert [name for name in names.split() if not hasattr(instance, name)] == []
+
+
+def test_the_lists_are_complete():
+    used, own = set(), set()
+    for node in (node for path in (ROOT / "ampshim").rglob("*.py") for node in ast.walk(ast.parse(path.read_text()))):
+        if isinstance(node, ast.Attribute):
+            is_own = isinstance(node.ctx, ast.Store) and getattr(node.value, "id", "") == "self"
+            (own if is_own else used).add(node.attr)
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            own.add(node.id)
+        elif isinstance(node, (ast.FunctionDef, ast.ClassDef)):
+            own.add(node.name)
+        elif isinstance(node, ast.ImportFrom) and not node.level:
+            used.update(node.module.split("."), (alias.name for alias in node.names))
+        elif isinstance(node, ast.Call) and getattr(node.func, "attr", getattr(node.func, "id", "")) in LOOKUPS:
+            used.update(ast.literal_eval(arg) for arg in node.args[1:2] if type(arg).__name__ in ("Constant", "Str"))
+    listed = " ".join([*PRIVATE, *ON_INSTANCES, HISTORIC, WRITTEN, APEX, PYTHON_AND_WRAPT]).replace(".", " ").split()
+    assert {name for name in used - own - set(listed) if name.startswith("_") and not name.endswith("__")} == set()
