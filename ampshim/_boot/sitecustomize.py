@@ -8,16 +8,19 @@ import sys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any
+    from importlib.machinery import ModuleSpec
+    from importlib.metadata import Distribution
+    from types import ModuleType
+    from typing import Iterable
 
 _HERE = os.path.dirname(os.path.abspath(__file__))
 
 
-def _ampshim(module: str) -> "Any":
+def _ampshim(module: str) -> "ModuleType":
     import importlib.util
 
     if "ampshim" not in sys.modules:
-        # The copy that started this process, which need not be on its path.
+        # ampshim is loaded from beside this file, because the copy that started this process may not be on sys.path.
         spec = importlib.util.spec_from_file_location("ampshim", os.path.join(os.path.dirname(_HERE), "__init__.py"))
         assert spec is not None and spec.loader is not None
         sys.modules["ampshim"] = importlib.util.module_from_spec(spec)
@@ -26,31 +29,31 @@ def _ampshim(module: str) -> "Any":
 
 
 class InstallOnImport:
-    # `install` clears this, and looks for it by name.
+    # `install` finds this finder by the name of this attribute, and clears it so that the finder steps aside.
     ampshim_armed = True
 
-    def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "Any":
+    def find_spec(self, name: str, path: object = None, target: object = None) -> "ModuleSpec | None":
         if name != "apex" or not self.ampshim_armed:
             return None
         from importlib.machinery import ModuleSpec
 
         return ModuleSpec(name, self, is_package=True)  # type: ignore[arg-type]
 
-    def create_module(self, spec: "Any") -> None:
+    def create_module(self, spec: "ModuleSpec") -> None:
         return None
 
-    def exec_module(self, module: "Any") -> None:
-        # An import gives whatever stands in sys.modules when its loader is done.
+    def exec_module(self, module: "ModuleType") -> None:
+        # An import returns whatever is in sys.modules when its loader is done, so the placeholder can be replaced.
         sys.modules.pop("apex", None)
         _ampshim("ampshim").install()
         __import__("apex")
 
 
 class Metadata:
-    def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> None:
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
         return None
 
-    def find_distributions(self, context: "Any" = None) -> "Any":
+    def find_distributions(self, context: object = None) -> "Iterable[Distribution]":
         if getattr(context, "name", None) != "apex" or not _finder.ampshim_armed:
             return []
         return _ampshim("ampshim.installer.finders").Metadata().find_distributions(context)
@@ -70,7 +73,8 @@ def _run_the_users_own() -> None:
 
 _finder = InstallOnImport()
 if __name__ == "sitecustomize":
-    if sys.version_info >= (3, 7):  # noqa: UP036 (a child may be any Python)
+    # A child process may run a Python that is too old for ampshim.
+    if sys.version_info >= (3, 7):  # noqa: UP036
         sys.meta_path.insert(0, _finder)
         sys.meta_path.append(Metadata())
     _run_the_users_own()

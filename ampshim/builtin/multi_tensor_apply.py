@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable
+from ..patching import Function
 
 __all__ = ["MultiTensorApply", "multi_tensor_applier"]
 
@@ -20,7 +20,7 @@ class MultiTensorApply:
             "Check multi_tensor_applier.available first, or use torch's _foreach ops."
         )
 
-    def __call__(self, op: Callable[..., Any], noop_flag_buffer: Any, tensor_lists: Any, *args: Any) -> Any:
+    def __call__(self, op: Function, noop_flag_buffer: object, tensor_lists: object, *args: object) -> None:
         self.check_avail()
 
 

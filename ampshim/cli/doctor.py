@@ -1,4 +1,4 @@
-"""Report on this machine, and try the five reported failures on it. Exits with 0 if training will work."""
+"""Describe this machine, and try stft, dot, einsum, RNNs and disable_casts. Exits with 0 if training will work."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def main(arguments: argparse.Namespace) -> int:
 
 def examine() -> dict[str, Any]:
     apex = find_apex()
-    # PyPI's unrelated package is never imported.
+    # The trials run without ampshim only on an apex that has amp, so PyPI's unrelated `apex` is never imported.
     without = _probe("without") if apex.kind is Kind.WITH_AMP else {"error": "there is no apex.amp"}
     engine, cured = _probe("engine"), _probe("with")
     trials = {
@@ -61,7 +61,8 @@ def examine() -> dict[str, Any]:
 
 
 def _probe(name: str) -> dict[str, Any]:
-    # The side without ampshim must not get it from a launcher. The copy under test is this one.
+    # The launcher's folder is taken off the path, so that the trials without ampshim do not get it from there. The
+    # folder that holds this copy of ampshim is added, so that the probe can import it.
     paths = [path for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path and path != BOOT]
     home = os.path.dirname(os.path.dirname(BOOT))
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(paths)}
@@ -126,10 +127,10 @@ def render(report: dict[str, Any]) -> str:
         ("engine", engine.get("error") or f"{engine['name'] or 'none'}, {engine['dtype']}: {engine['reason']}"),
     ]
     trials = [(name, trial["with"], trial["without"]) for name, trial in report["trials"].items()]
-    verdict = "Training will work." if report["training_works"] else "Training will NOT work."
+    conclusion = "Training will work." if report["training_works"] else "Training will NOT work."
     parts = [
         table(facts),
         table([("trial", "with ampshim", "without"), *trials]),
-        "\n".join([verdict, *report["advice"]]),
+        "\n".join([conclusion, *report["advice"]]),
     ]
     return "\n\n".join(parts)

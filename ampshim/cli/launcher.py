@@ -50,12 +50,13 @@ def main(arguments: argparse.Namespace) -> int:
             "python's -E, -I and -S keep ampshim out. Leave them off, or call ampshim.install() in the script"
         )
     flags: list[str] = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
-    if getattr(sys.stdout, "write_through", False):  # torchrun starts its workers with -u
+    # torchrun starts its workers with -u, which is missing from those flags and shows only in how stdout writes.
+    if getattr(sys.stdout, "write_through", False):
         flags.append("-u")
     command = [sys.executable, *flags, *arguments.target]
     if os.name == "posix":
         os.execve(sys.executable, command, environment)
-    # Windows has no exec. Ctrl-C reaches the child by itself.
+    # Windows has no exec, so the script runs in a child. Ctrl-C reaches the child directly, so this process ignores it.
     child = subprocess.Popen(command, env=environment)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     return child.wait()

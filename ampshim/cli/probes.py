@@ -8,12 +8,12 @@ from __future__ import annotations
 import dataclasses
 import json
 import sys
-from typing import Any, Callable
+from typing import Callable
 
 from ..installer.installation import install
 
 
-def system() -> dict[str, Any]:
+def system() -> dict[str, object]:
     import torch
     import wrapt
 
@@ -34,7 +34,7 @@ def extensions() -> dict[str, str]:
     return {name: extension_error(name) or "loads" for name in ("amp_C", "apex_C", "fused_layer_norm_cuda", "syncbn")}
 
 
-def engine() -> dict[str, Any]:
+def engine() -> dict[str, str | None]:
     status = install()
     return {"name": status.engine, "reason": status.reason, "dtype": status.dtype}
 
@@ -45,7 +45,7 @@ def trials(prepare: Callable[[], object]) -> dict[str, str]:
     return run_trials(prepare)
 
 
-PROBES: dict[str, Callable[[], Any]] = {
+PROBES: dict[str, Callable[[], object]] = {
     "system": system,
     "extensions": extensions,
     "engine": engine,

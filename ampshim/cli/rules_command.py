@@ -14,7 +14,7 @@ from ..rules import RULES, Rule
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("op", nargs="?", help="such as stft, linalg.inv or F.softmax")
-    parser.add_argument("--markdown", action="store_true", help="print the table of docs/rules.md")
+    parser.add_argument("--markdown", action="store_true", help="print the table as Markdown, with the reasons")
 
 
 def main(arguments: argparse.Namespace) -> int:

@@ -24,8 +24,8 @@ def with_casts(call: Function, node: object, args: Args, kwargs: Kwargs) -> obje
     level = current.level
     if not level.autocast:
         return call(*args, **kwargs)
-    # On a GPU this is a thread of autograd's. It inherits autocast's switch from the caller, and from torch 2.5
-    # on its dtype. Its weight cache is on, and would serve the first step's weights for ever.
+    # On a GPU this code runs in one of autograd's threads. That thread inherits whether autocast is on, but before
+    # torch 2.5 not its dtype. The thread's weight cache is on, and would serve the first step's weights for ever.
     before = read_autocast(level.autocast)
     torch.set_autocast_cache_enabled(False)
     for device in level.autocast:
@@ -51,6 +51,6 @@ def _hook_with_casts(hook: Function) -> Function:
     def call(*args: Any, **kwargs: Any) -> Any:
         return with_casts(hook, None, args, kwargs)
 
-    # torch looks for marks on a hook.
+    # The wrapper takes the hook's attributes, because torch marks some hooks with attributes and reads them later.
     vars(call).update(getattr(hook, "__dict__", {}))
     return call

@@ -45,16 +45,17 @@ def install(rules: list[Rule], patches: Patches) -> None:
 
 
 def _keeps_torchs_kernel(name: str, device: str) -> bool:
-    """For an operator that no rule has a kernel for: what CUDA's autocast protects stays protected.
+    """Whether torch's own autocast kernel stays, for an operator that no rule has a kernel for.
 
-    The CPU's autocast has a policy of its own, which is neither CUDA's nor apex's.
+    What CUDA's autocast protects stays protected. The CPU's autocast has a policy of its own, which is neither
+    CUDA's nor apex's.
     """
     rule = RULES.get(name.partition(".")[0])
     return name.startswith(BACKEND_PREFIXES) or (device == "cuda" and (rule is None or rule.policy is Policy.FLOAT))
 
 
 def _torch_agrees(rule: Rule) -> bool:
-    """Where torch has a kernel for one of apex's rules, or of its own, it does the same, in C++."""
+    """Whether torch's own autocast kernel, if it has one, does what the rule asks, so that it can stay."""
     is_older = rule.from_autocast or not rule.added
     return is_older and rule.policy in (Policy.HALF, Policy.FLOAT) and not rule.autocast_differs
 
@@ -77,14 +78,15 @@ def _operators() -> list[tuple[Rule, str, OpOverload]]:
 
 
 def _overloads(rule: Rule) -> Iterator[tuple[str, OpOverload]]:
-    # In place, an op that only gains accuracy from fp32 has nowhere to keep it.
+    # An fp32 rule leaves the in-place form alone, because a 16-bit target cannot keep the accuracy that fp32 gains.
     suffixes = ("",) if rule.policy is Policy.FLOAT else ("", "_")
     for base in [kernel + suffix for kernel in rule.kernels for suffix in suffixes if not kernel.startswith("__")]:
         packet = getattr(torch.ops.aten, base, None)
         for overload in packet.overloads() if packet is not None else ():
             name = base if overload == "default" else f"{base}.{overload}"
             op = getattr(packet, overload)
-            # TorchScript has overloads of its own, and named tensors do not cross into Python kernels.
+            # Two kinds of overload are left out: TorchScript's own, which the dispatcher does not know, and those
+            # for named tensors, which cannot be passed to a Python kernel.
             if torch._C._dispatch_has_kernel(f"aten::{name}") and "name" not in overload.lower():
                 yield name, op
 

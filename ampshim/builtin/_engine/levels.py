@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import concurrent.futures.thread  # noqa: F401 (Python loads it late, and the table patches it)
+# Python loads this module only on first use, and the table of patches needs it loaded in order to patch it.
+import concurrent.futures.thread  # noqa: F401
 import dataclasses
 import weakref
 from typing import Any, Iterable

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
+from torch import Tensor
+
+from ...core.base.protocols import Group, State
 
 
 class OptimizerWrapper:
@@ -11,23 +13,23 @@ class OptimizerWrapper:
     _inner = "optimizer"
 
     @property
-    def param_groups(self) -> Any:
+    def param_groups(self) -> list[Group]:
         return getattr(self, self._inner).param_groups
 
     @param_groups.setter
-    def param_groups(self, value: Any) -> None:
+    def param_groups(self, value: list[Group]) -> None:
         getattr(self, self._inner).param_groups = value
 
     @property
-    def state(self) -> Any:
+    def state(self) -> dict[Tensor, State]:
         return getattr(self, self._inner).state
 
     @state.setter
-    def state(self, value: Any) -> None:
+    def state(self, value: dict[Tensor, State]) -> None:
         getattr(self, self._inner).state = value
 
     @property
-    def defaults(self) -> Any:
+    def defaults(self) -> Group:
         return getattr(self, self._inner).defaults
 
     def __repr__(self) -> str:

@@ -19,7 +19,7 @@ def reset() -> None:
         contents["MODULE"] = owner
         for listed in registry.LISTS:
             contents[listed] = [entry.name for entry in BASELINE if (entry.module, entry.list) == (name, listed)]
-        # ROCm's name for O4's list. Here one list serves both 16-bit types.
+        # ROCm's apex keeps O4's list under this name. Here one list serves both 16-bit types.
         contents["BFLOAT16_FUNCS"] = contents["FP16_FUNCS"]
     vars(MODULES["functional_overrides"])["BANNED_FUNCS"] = []
 

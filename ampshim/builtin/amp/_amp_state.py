@@ -2,22 +2,28 @@
 
 from __future__ import annotations
 
-from typing import Any, Iterator
+from typing import TYPE_CHECKING, Iterator
 
 from torch import Tensor
 
 from ...core.base.messages import is_first_rank
+from ...core.base.protocols import Optimizer
 from ...core.base.state import current
 from ...core.training import attaching
+
+if TYPE_CHECKING:
+    from .handle import NoOpHandle
+    from .properties import Properties
+    from .scaler import LossScaler
 
 
 class AmpState:
     # These exist only after `initialize`. Scripts take their absence to mean that amp is off.
-    opt_properties: Any
-    loss_scalers: list[Any]
+    opt_properties: Properties
+    loss_scalers: list[LossScaler]
     min_loss_scale: float | None
     max_loss_scale: float
-    handle: Any
+    handle: NoOpHandle
 
     def __init__(self) -> None:
         self.hard_override = False
@@ -35,7 +41,7 @@ class AmpState:
 _amp_state = AmpState()
 
 
-def master_params(optimizer: Any) -> Iterator[Tensor]:
+def master_params(optimizer: Optimizer) -> Iterator[Tensor]:
     """The tensors that the optimizer updates: the fp32 masters at O2, and otherwise the model's weights."""
     cycle = attaching.cycle_of(optimizer)
     if cycle is not None:

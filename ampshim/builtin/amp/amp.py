@@ -46,7 +46,7 @@ def register_promote_function(module: object, name: str) -> None:
     _register(module, name, Policy.PROMOTE)
 
 
-# ROCm's names. A run has one 16-bit type, which the level chooses.
+# ROCm's apex has these names. They can be aliases because a run has one 16-bit type, which the level chooses.
 bfloat16_function = half_function
 register_bfloat16_function = register_half_function
 

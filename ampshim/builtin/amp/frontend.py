@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Mapping
+from typing import TYPE_CHECKING, Any, Mapping, Sequence
 
 import torch
 
@@ -10,7 +10,7 @@ from ...core import hardware, state_dicts
 from ...core.base import arguments
 from ...core.base.compat import NARROW, raw_data
 from ...core.base.messages import say, world_size
-from ...core.base.protocols import State
+from ...core.base.protocols import Optimizer, Optimizers, State
 from ...core.base.state import current, installation
 from ...core.forward import cast_forward, own_forward
 from ...core.torch_patches import switching
@@ -24,15 +24,18 @@ from .handle import AmpHandle, NoOpHandle
 from .properties import Properties, resolve
 from .scaler import LossScaler
 
+if TYPE_CHECKING:
+    from typing import Literal
+
 __all__ = ["Properties", "initialize", "load_state_dict", "state_dict"]
 
 
 def initialize(
-    models: Any,
-    optimizers: Any = None,
+    models: torch.nn.Module | Sequence[torch.nn.Module],
+    optimizers: Optimizers = None,
     enabled: bool = True,
     opt_level: str = "O1",
-    cast_model_type: Any = None,
+    cast_model_type: torch.dtype | Literal[False] | None = None,
     patch_torch_functions: bool | None = None,
     keep_batchnorm_fp32: bool | str | None = None,
     master_weights: bool | None = None,
@@ -57,7 +60,7 @@ def initialize(
         _amp_state.opt_properties, _amp_state.loss_scalers, _amp_state.handle = Properties(), [], NoOpHandle()
         return arguments.result(models, optimizers)
 
-    # Everything that can be refused is refused before anything changes.
+    # All checks come before the first change, so that a call that is refused leaves everything as it was.
     overrides = {
         "cast_model_type": cast_model_type,
         "patch_torch_functions": patch_torch_functions,
@@ -97,7 +100,9 @@ def initialize(
     return arguments.result(models, optimizers)
 
 
-def _make_scalers(options: Properties, count: int | None, lowest: float | None, highest: float | None) -> list[Any]:
+def _make_scalers(
+    options: Properties, count: int | None, lowest: float | None, highest: float | None
+) -> list[LossScaler]:
     count, highest = 1 if count is None else count, 2.0**24 if highest is None else highest
     if not isinstance(count, int) or count < 1:
         raise ValueError(f"num_losses must be a whole number of 1 or more, not {count!r}.")
@@ -107,7 +112,7 @@ def _make_scalers(options: Properties, count: int | None, lowest: float | None, 
 
 
 def _prepare(
-    models: list[torch.nn.Module], optimizers: list[Any], options: Properties, outputs: torch.dtype | None
+    models: list[torch.nn.Module], optimizers: list[Optimizer], options: Properties, outputs: torch.dtype | None
 ) -> None:
     dtype = options.cast_model_type or None
     # Masters start from the weights as they were, before rounding. Ranks may yet exchange their 16-bit weights,

@@ -7,6 +7,7 @@ from typing import Any, Iterator
 
 from torch import Tensor
 
+from ...core.base.protocols import Optimizer, Optimizers
 from ...core.base.state import current
 from ...core.casts import weight_cache
 from ...core.casts.regions import disable_casts, is_active_flag, uncast
@@ -21,9 +22,9 @@ __all__ = ["AmpHandle", "NoOpHandle", "OptimWrapper", "disable_casts", "scale_lo
 @contextlib.contextmanager
 def scale_loss(
     loss: Tensor,
-    optimizers: Any,
+    optimizers: Optimizers,
     loss_id: int = 0,
-    model: Any = None,
+    model: object = None,
     delay_unscale: bool = False,
     delay_overflow_check: bool = False,
 ) -> Iterator[Tensor]:
@@ -38,7 +39,7 @@ def scale_loss(
 class NoOpHandle:
     """The handle when there are no casts to switch: at every level but O1, and before `initialize`."""
 
-    _is_active: Any = False
+    _is_active: bool | property = False
     has_cache = verbose = False
 
     def is_active(self) -> bool:
@@ -47,10 +48,10 @@ class NoOpHandle:
     def _disable_casts(self) -> contextlib.AbstractContextManager[None]:
         return uncast()
 
-    def scale_loss(self, loss: Tensor, optimizer: Any) -> contextlib.AbstractContextManager[Tensor]:
+    def scale_loss(self, loss: Tensor, optimizer: Optimizers) -> contextlib.AbstractContextManager[Tensor]:
         return contextlib.nullcontext(loss)
 
-    def wrap_optimizer(self, optimizer: Any, num_loss: int = 1) -> OptimWrapper:
+    def wrap_optimizer(self, optimizer: Optimizer, num_loss: int = 1) -> OptimWrapper:
         return OptimWrapper(optimizer, self, num_loss)
 
     def _clear_cache(self) -> None:
@@ -68,13 +69,14 @@ class AmpHandle(NoOpHandle):
     def __init__(self, loss_scale: float | str = "dynamic", verbose: bool = False) -> None:
         self._loss_scale, self.verbose = loss_scale, verbose
         self._default_scaler = LossScaler(loss_scale)
-        # A level keeps its log of patches when it is swapped for one that has left the CPU.
+        # The handle knows its level by the log of patches, because the level itself is replaced when the models
+        # leave the CPU, and the log is kept.
         self._patches = current.level.patches
 
     def is_active(self) -> bool:
         return self._patches is current.level.patches and bool(self._is_active)
 
-    def scale_loss(self, loss: Tensor, optimizer: Any) -> contextlib.AbstractContextManager[Tensor]:
+    def scale_loss(self, loss: Tensor, optimizer: Optimizers) -> contextlib.AbstractContextManager[Tensor]:
         return scale_with(self._default_scaler, 0, loss, optimizer)
 
     def _deactivate(self) -> None:
@@ -85,7 +87,7 @@ class AmpHandle(NoOpHandle):
 class OptimWrapper:
     """What `handle.wrap_optimizer` returns: the optimizer, with a `scale_loss` that has a scale for each loss."""
 
-    def __init__(self, optimizer: Any, amp_handle: NoOpHandle, num_loss: int) -> None:
+    def __init__(self, optimizer: Optimizer, amp_handle: NoOpHandle, num_loss: int) -> None:
         self._optimizer, self._loss_idx = optimizer, 0
         scale = amp_handle._loss_scale if isinstance(amp_handle, AmpHandle) else 1.0
         self._loss_scaler = [LossScaler(scale) for _ in range(num_loss)]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, Mapping
 
 import torch
 
@@ -19,7 +19,7 @@ _NAMES = (
     "master_weights",
     "loss_scale",
 )
-LEVELS: dict[str, tuple[Any, ...]] = {
+LEVELS: dict[str, tuple[object, ...]] = {
     "O0": (torch.float32, False, None, None, False, 1.0),
     "O1": (None, True, torch.float16, None, None, "dynamic"),
     "O2": (torch.float16, False, None, True, True, "dynamic"),
@@ -30,7 +30,7 @@ LEVELS: dict[str, tuple[Any, ...]] = {
 
 
 class Properties:
-    """The options in force, as attributes and as the dict `options`. As it is made, amp is off."""
+    """The options in force, as attributes and as the dict `options`. A new instance says that amp is off."""
 
     options: dict[str, Any]
 
@@ -44,7 +44,7 @@ class Properties:
         except KeyError:
             raise AttributeError(f"'Properties' object has no attribute {name!r}") from None
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         (self.options if name in self.options else vars(self))[name] = value
 
     def narrow_dtype(self) -> torch.dtype | None:
@@ -53,7 +53,7 @@ class Properties:
         return dtype if dtype in NARROW else None
 
 
-def resolve(opt_level: str, overrides: dict[str, Any], *, bfloat16: bool) -> Properties:
+def resolve(opt_level: str, overrides: Mapping[str, object], *, bfloat16: bool) -> Properties:
     check_opt_level(opt_level, LEVELS)
     given = {name: value for name, value in overrides.items() if value is not None}
     _check_consistent(opt_level, given)
@@ -70,7 +70,7 @@ def resolve(opt_level: str, overrides: dict[str, Any], *, bfloat16: bool) -> Pro
     return properties
 
 
-def _check_consistent(level: str, given: dict[str, Any]) -> None:
+def _check_consistent(level: str, given: Mapping[str, object]) -> None:
     model_type = given.get("cast_model_type", False)
     if model_type is not False and not getattr(model_type, "is_floating_point", False):
         raise TypeError(f"cast_model_type must be a floating-point torch.dtype or False, not {model_type!r}.")
@@ -88,14 +88,14 @@ def _check_consistent(level: str, given: dict[str, Any]) -> None:
             warn_or_err(f"{level} keeps the weights in fp32, so {name} has no meaning. Leave it None, or use O2.")
 
 
-def _flag(name: str, value: Any) -> bool | None:
-    """Scripts pass these straight from argparse."""
+def _flag(name: str, value: object) -> bool | None:
+    """An option as a bool. It may come as a string, because scripts pass it straight from argparse."""
     if value is None or value in (True, False, "True", "False"):
         return None if value is None else value in (True, "True")
     raise ValueError(f"{name} must be True, False, 'True', 'False' or None, not {value!r}.")
 
 
-def _loss_scale(value: Any) -> float | str:
+def _loss_scale(value: float | str) -> float | str:
     if value == "dynamic":
         return "dynamic"
     problem = ValueError(f"loss_scale must be 'dynamic' or a positive number, not {value!r}.")

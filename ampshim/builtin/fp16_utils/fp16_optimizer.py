@@ -19,7 +19,8 @@ from ...core.training.scalers import HostScaler
 from .._engine.optimizer_wrapper import OptimizerWrapper
 from ..amp.scaler import LossScaler
 
-# Release 0.1 pickled this class with its bookkeeping, under these names. Those objects are dropped, and made anew.
+# Release 0.1 pickled FP16_Optimizer with bookkeeping objects from these modules. Empty stand-ins let such a pickle
+# load, and `__setstate__` then makes the bookkeeping anew.
 for _name in ("ampshim.core.stash", "ampshim.core.accumulation"):
     sys.modules[_name] = ModuleType(_name)
     vars(sys.modules[_name]).update(dict.fromkeys(("Stash", "DirectGrads", "MasterGrads"), type("Dropped", (), {})))
@@ -41,7 +42,7 @@ class FP16_Optimizer(OptimizerWrapper):
             self.loss_scaler = LossScaler("dynamic", **(dynamic_loss_args or {}))
         else:
             self.loss_scaler = LossScaler(static_loss_scale)
-        # Whether the last backward pass overflowed. Scripts read it after the step, to hold their scheduler back.
+        # Scripts read this after the step, to hold their scheduler back if the last backward pass overflowed.
         self.overflow = False
         self._attach()
 
@@ -54,7 +55,8 @@ class FP16_Optimizer(OptimizerWrapper):
         return {name: value for name, value in vars(self).items() if name not in ("_cycle", "_weights")}
 
     def _attach(self) -> None:
-        # Making one of these is a script's `amp.initialize`: the masters must see every write from here on.
+        # A script that uses this class never calls `amp.initialize`, so the patches that let the masters see every
+        # write to a weight are made here.
         apply(When.MASTERS)
         self._cycle = attaching.attach(self.optimizer, keeps_masters=True, exact=False)
         self._weights = self._cycle.weights

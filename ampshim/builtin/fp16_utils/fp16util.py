@@ -50,7 +50,7 @@ def convert_network(network: nn.Module, dtype: torch.dtype) -> nn.Module:
     return network
 
 
-def prep_param_lists(model: nn.Module, flat_master: bool = False) -> tuple[list[Any], list[Tensor]]:
+def prep_param_lists(model: nn.Module, flat_master: bool = False) -> tuple[list[nn.Parameter], list[Tensor]]:
     params = [param for param in model.parameters() if param.requires_grad]
     values = [param.detach().to(torch.float32, copy=True) for param in params]
     if not flat_master:
@@ -79,5 +79,5 @@ def master_params_to_model_params(
         param.data.copy_(value.detach().view(param.shape))
 
 
-def to_python_float(t: Any) -> Any:
+def to_python_float(t: Tensor | Sequence[float]) -> float:
     return t.item() if hasattr(t, "item") else t[0]

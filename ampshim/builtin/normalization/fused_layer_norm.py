@@ -4,7 +4,7 @@ Hugging Face's T5 and BERT swap their own norms for these wherever they import, 
 for bit. `memory_efficient` changes only what apex keeps for backward, and is accepted without effect.
 """
 
-# No postponed annotations: TorchScript reads these.
+# This module does not postpone its annotations, because TorchScript reads them.
 import numbers
 from typing import TYPE_CHECKING, Any, List, Optional
 

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable
-
 import torch
 from torch import Tensor
 
 from ...core.base.messages import is_first_rank
+from ...core.base.protocols import Closure, Optimizer, State
 from ...core.training import unscaling
 from .._engine.optimizer_wrapper import OptimizerWrapper
 from .fused_adam import FusedAdam
@@ -22,10 +21,10 @@ class FP16_Optimizer(OptimizerWrapper):
 
     def __init__(
         self,
-        init_optimizer: Any,
+        init_optimizer: Optimizer,
         static_loss_scale: float = 1.0,
         dynamic_loss_scale: bool = False,
-        dynamic_loss_args: Any = None,
+        dynamic_loss_args: object = None,
         verbose: bool = True,
     ) -> None:
         if dynamic_loss_args is not None:
@@ -39,7 +38,8 @@ class FP16_Optimizer(OptimizerWrapper):
         for group, master in zip(self.param_groups, self.fp32_groups_flat):
             group["params"] = [master]
             if isinstance(init_optimizer, FusedAdam):
-                group.setdefault("max_grad_norm", 0.0)  # the arithmetic of 2019
+                # This key makes FusedAdam use the arithmetic of 2019, which this class's scripts were tuned with.
+                group.setdefault("max_grad_norm", 0.0)
 
     def zero_grad(self, set_grads_to_None: bool = True) -> None:
         for param in (param for params in self.fp16_groups for param in params if param.grad is not None):
@@ -48,7 +48,7 @@ class FP16_Optimizer(OptimizerWrapper):
     def backward(self, loss: Tensor, retain_graph: bool = False) -> None:
         (loss.float() * self.cur_scale).backward(retain_graph=retain_graph)
 
-    def step(self, closure: Callable[[], Any] | None = None) -> None:
+    def step(self, closure: Closure | None = None) -> None:
         if closure is not None:
             raise RuntimeError("This FP16_Optimizer takes no closure. The one in apex.fp16_utils does.")
         check = unscaling.OverflowCheck()
@@ -91,12 +91,12 @@ class FP16_Optimizer(OptimizerWrapper):
             self.cur_scale *= self.scale_factor
         self.cur_iter += 1
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         names = ("dynamic_loss_scale", "cur_scale", "cur_iter", *(_DYNAMIC if self.dynamic_loss_scale else ()))
         state = {name: getattr(self, name) for name in names}
         return {**state, "optimizer_state_dict": self.optimizer.state_dict(), "fp32_groups_flat": self.fp32_groups_flat}
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+    def load_state_dict(self, state_dict: State) -> None:
         saved = state_dict["fp32_groups_flat"]
         if [flat.shape for flat in saved] != [flat.shape for flat in self.fp32_groups_flat]:
             raise ValueError("The checkpoint's groups differ in size from this optimizer's. Build the same groups.")

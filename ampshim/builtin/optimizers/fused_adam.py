@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Callable
+from typing import Any
 
 import torch
+from torch import Tensor
 
+from ...core.base.protocols import Closure, Group
 from . import base
 
 __all__ = ["FusedAdam"]
@@ -20,7 +22,7 @@ class FusedAdam(base.ForeachOptimizer):
 
     def __init__(
         self,
-        params: Any,
+        params: base.Params,
         lr: float = 1e-3,
         bias_correction: bool = True,
         betas: tuple[float, float] = (0.9, 0.999),
@@ -54,7 +56,7 @@ class FusedAdam(base.ForeachOptimizer):
         self.adam_w_mode, self.set_grad_none = int(bool(adam_w_mode)), set_grad_none
         self.eps_inside_sqrt = bool(eps_inside_sqrt)
 
-    def step(self, closure: Callable[[], Any] | None = None, **old: Any) -> Any:
+    def step(self, closure: Closure | None = None, **old: object) -> Any:
         given = [name for name, value in old.items() if value is not None]
         if given:
             raise RuntimeError(f"FusedAdam.step takes no {', '.join(given)}. Use FP16_Optimizer or amp for scaling.")
@@ -67,7 +69,8 @@ class FusedAdam(base.ForeachOptimizer):
             first_correction, second_correction = base.count_step(group)
             lr, decay = group["lr"], group["weight_decay"]
             clip = self._clip(group)
-            if "max_grad_norm" in group:  # 2019: both corrections go into the step size
+            # This key selects the FusedAdam of 2019, which puts both bias corrections into the step size.
+            if "max_grad_norm" in group:
                 lr, first_correction, second_correction = lr * math.sqrt(second_correction) / first_correction, 1, 1
             for batch in base.batches(group):
                 grads = batch.grads if clip is None else torch._foreach_div(batch.grads, clip.to(batch.grads[0].device))
@@ -84,7 +87,7 @@ class FusedAdam(base.ForeachOptimizer):
                 torch._foreach_addcdiv_(batch.values, first, below, value=-lr / first_correction)
 
     @staticmethod
-    def _clip(group: dict[str, Any]) -> Any:
+    def _clip(group: Group) -> Tensor | None:
         grads = base.gradients(group)
         if not grads or group.get("max_grad_norm", 0) <= 0:
             return None

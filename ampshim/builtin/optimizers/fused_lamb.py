@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 
 from . import base
@@ -14,7 +12,7 @@ __all__ = ["FusedLAMB"]
 class FusedLAMB(base.ForeachOptimizer):
     def __init__(
         self,
-        params: Any,
+        params: base.Params,
         lr: float = 1e-3,
         bias_correction: bool = True,
         betas: tuple[float, float] = (0.9, 0.999),
@@ -53,7 +51,9 @@ class FusedLAMB(base.ForeachOptimizer):
                 gain = 1 - betas[0] if group["grad_averaging"] else 1.0
                 coupled = base.with_decay(grads, batch.values, 0 if self.adam_w_mode else decay)
                 base.update_moments(first, second, coupled, betas, gain)
-                updates: Any = torch._foreach_div(first, base.denominators(second, second_correction, group["eps"]))
+                updates: base.Tensors = torch._foreach_div(
+                    first, base.denominators(second, second_correction, group["eps"])
+                )
                 torch._foreach_div_(updates, first_correction)
                 updates = base.with_decay(updates, batch.values, decay if self.adam_w_mode else 0)
                 if decay or self.use_nvlamb:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...core.base.compat import NARROW
+from ...core.base.compat import NARROW, widen
+from ...core.base.protocols import Group
 from . import base
 
 __all__ = ["FusedNovoGrad"]
@@ -17,7 +17,7 @@ __all__ = ["FusedNovoGrad"]
 class FusedNovoGrad(base.ForeachOptimizer):
     def __init__(
         self,
-        params: Any,
+        params: base.Params,
         lr: float = 1e-3,
         bias_correction: bool = True,
         betas: tuple[float, float] = (0.9, 0.999),
@@ -62,13 +62,13 @@ class FusedNovoGrad(base.ForeachOptimizer):
                 first = self._moments(batch, "exp_avg")
                 torch._foreach_mul_(first, beta)
                 torch._foreach_add_(first, grads, alpha=1 - beta if group["grad_averaging"] else 1.0)
-                updates: Any = torch._foreach_div(first, first_correction)
+                updates: base.Tensors = torch._foreach_div(first, first_correction)
                 if not inside:
                     updates = base.with_decay(torch._foreach_div(updates, below), batch.values, decay)
                 torch._foreach_add_(batch.values, updates, alpha=-group["lr"])
 
     @staticmethod
-    def _running_norms(group: dict[str, Any]) -> dict[int, Tensor]:
+    def _running_norms(group: Group) -> dict[int, Tensor]:
         """Update the norms, which apex's checkpoints keep in two vectors: for 16-bit weights, and for the others."""
         active = [param for param in group["params"] if param.grad is not None]
         if not active:
@@ -82,7 +82,7 @@ class FusedNovoGrad(base.ForeachOptimizer):
                 "Put those that are frozen for a time, or used only at times, in groups of their own."
             )
         for index, params in enumerate(kinds):
-            grads = [param.grad.float() if param.dtype in NARROW else param.grad for param in params]
+            grads = [widen(param.grad) for param in params]
             found = [norm.to(active[0].device) for norm in torch._foreach_norm(grads, order)] if grads else []
             norms = torch.stack(found) if found else torch.zeros(0, device=active[0].device)
             old = earlier[index].to(norms) if earlier is not None else norms * (not group["init_zero"])

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 
 from . import base
@@ -16,7 +14,7 @@ class FusedSGD(base.ForeachOptimizer):
 
     def __init__(
         self,
-        params: Any,
+        params: base.Params,
         lr: float | None = None,
         momentum: float = 0,
         dampening: float = 0,
@@ -54,7 +52,7 @@ class FusedSGD(base.ForeachOptimizer):
                     buffers = self._moments(batch, "momentum_buffer")
                     torch._foreach_mul_(buffers, momentum)
                     torch._foreach_add_(buffers, steps, alpha=1 - group["dampening"])
-                    # A buffer starts as the gradient itself, undamped.
+                    # A new momentum buffer starts as the gradient itself, without dampening, as in torch's SGD.
                     for buffer, step, is_fresh in zip(buffers, steps, fresh):
                         if is_fresh:
                             buffer.copy_(step)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable
+from typing import Any
 
 import torch
 
+from ...core.base.protocols import Closure, Group, State
 from .._engine.optimizer_wrapper import OptimizerWrapper
 
 __all__ = ["LARC"]
@@ -16,25 +17,27 @@ class LARC(OptimizerWrapper):
 
     _inner = "optim"
 
-    def __init__(self, optimizer: Any, trust_coefficient: float = 0.02, clip: bool = True, eps: float = 1e-8) -> None:
+    def __init__(
+        self, optimizer: torch.optim.Optimizer, trust_coefficient: float = 0.02, clip: bool = True, eps: float = 1e-8
+    ) -> None:
         self.optim, self.trust_coefficient, self.clip, self.eps = optimizer, trust_coefficient, clip, eps
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> State:
         return {name: getattr(self, name) for name in ("optim", "trust_coefficient", "clip", "eps")}
 
-    def state_dict(self) -> Any:
+    def state_dict(self) -> State:
         return self.optim.state_dict()
 
-    def load_state_dict(self, state_dict: Any) -> None:
+    def load_state_dict(self, state_dict: State) -> None:
         self.optim.load_state_dict(state_dict)
 
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
         self.optim.zero_grad(*args, **kwargs)
 
-    def add_param_group(self, param_group: Any) -> None:
+    def add_param_group(self, param_group: Group) -> None:
         self.optim.add_param_group(param_group)
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+    def step(self, closure: Closure | None = None) -> Any:
         loss = None if closure is None else closure()
         # The decay is scaled with the gradient, so the optimizer inside must not add it again.
         decays = [(group, group["weight_decay"]) for group in self.param_groups if "weight_decay" in group]
@@ -58,6 +61,7 @@ class LARC(OptimizerWrapper):
         rate = self.trust_coefficient * size / (length + size * decay + self.eps)
         if self.clip:
             rate = (rate / lr).clamp(max=1)
-        # A zero weight or gradient is left as it is. Choosing on the device saves two syncs a weight.
+        # The gradient is left as it is if it or the weight is zero. `torch.where` makes that choice on the device,
+        # which saves two host syncs for each weight.
         adapted = param.grad.add(param, alpha=decay).mul_(rate)
         param.grad.copy_(torch.where((size != 0) & (length != 0), adapted, param.grad))

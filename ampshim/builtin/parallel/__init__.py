@@ -12,5 +12,5 @@ __all__ = [
     "create_syncbn_process_group",
 ]
 
-# apex's name for its compiled layer's module, which pickled models carry.
+# Models that were pickled under apex name this module, in which apex keeps its compiled SyncBatchNorm.
 _ALIASES = {"parallel.optimized_sync_batchnorm": sync_batchnorm}

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ...core.base.protocols import State
 from ...core.training.ranks import set_syncing
 
 __all__ = ["DistributedDataParallel"]
@@ -28,15 +29,15 @@ class DistributedDataParallel(torch.nn.parallel.DistributedDataParallel):
         module: torch.nn.Module,
         message_size: int = 10_000_000,
         delay_allreduce: bool = False,
-        shared_param: Any = None,
-        allreduce_trigger_params: Any = None,
+        shared_param: bool | None = None,
+        allreduce_trigger_params: Iterable[Tensor] | None = None,
         retain_allreduce_buffers: bool = False,
         allreduce_always_fp32: bool = False,
         num_allreduce_streams: int = 1,
-        allreduce_communicators: Any = None,
+        allreduce_communicators: object = None,
         gradient_average: bool = True,
         gradient_predivide_factor: float = 1.0,
-        gradient_average_split_factor: Any = None,
+        gradient_average_split_factor: float | None = None,
         prof: bool = False,
     ) -> None:
         refused = {
@@ -57,14 +58,14 @@ class DistributedDataParallel(torch.nn.parallel.DistributedDataParallel):
 
     def _start_watching(self) -> None:
         plain = self.gradient_average and self.gradient_predivide_factor == 1 and not self.allreduce_always_fp32
-        # None until the first backward pass has decided.
+        # This says whether torch's reducer is used. It is None until the first backward pass has decided.
         self._overlaps: bool | None = None if plain and not self.delay_allreduce else False
         self._reducer_armed = False
         self._arrived: dict[int, int] = {}
         self._watched: set[int] = set()
         self._reducer_size = sum(param.requires_grad for param in self.module.parameters())
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: State) -> None:
         super().__setstate__(state)
         self._start_watching()
 
@@ -85,7 +86,8 @@ class DistributedDataParallel(torch.nn.parallel.DistributedDataParallel):
                 self._watched.add(id(param))
                 param.register_post_accumulate_grad_hook(functools.partial(_on_gradient, weakref.ref(self)))
         self._arrived.clear()
-        # A weight that was frozen or unfrozen since is not where the reducer expects it.
+        # torch's reducer knows only the weights that were trained when it was built, so it is bypassed once a weight
+        # has been frozen or unfrozen.
         if self._overlaps and len(trained) == self._reducer_size == len(self._watched):
             self._reducer_armed = self.require_backward_grad_sync
             return super().forward(*inputs, **kwargs)
@@ -128,7 +130,7 @@ def _on_gradient(reference: weakref.ref[DistributedDataParallel], param: Tensor)
 
 @torch.no_grad()
 def _all_reduce(grads: Iterable[Tensor], average: bool, predivide: float, fp32: bool) -> None:
-    by_dtype: dict[Any, list[Tensor]] = {}
+    by_dtype: dict[int | torch.dtype, list[Tensor]] = {}
     for index, grad in enumerate(grads):
         by_dtype.setdefault(index if grad.is_sparse else grad.dtype, []).append(grad)
     for group in by_dtype.values():

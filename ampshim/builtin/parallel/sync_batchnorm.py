@@ -12,6 +12,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from ...core.base.compat import widen
 from ...core.base.state import Region, thread
+from ...patching import Function
 
 __all__ = ["SyncBatchNorm"]
 
@@ -33,17 +34,17 @@ class SyncBatchNorm(_BatchNorm):
         momentum: float | None = 0.1,
         affine: bool = True,
         track_running_stats: bool = True,
-        process_group: Any = None,
+        process_group: dist.ProcessGroup | None = None,
         channel_last: bool = False,
         fuse_relu: bool = False,
     ) -> None:
         super().__init__(num_features, eps, momentum, affine, track_running_stats)
         self.process_group, self.channel_last, self.fuse_relu = process_group, channel_last, fuse_relu
 
-    _check_input_dim: Any = nn.SyncBatchNorm._check_input_dim
-    _check_non_zero_input_channels: Any = nn.SyncBatchNorm._check_non_zero_input_channels
+    _check_input_dim: Function = nn.SyncBatchNorm._check_input_dim
+    _check_non_zero_input_channels: Function = nn.SyncBatchNorm._check_non_zero_input_channels
 
-    def _specify_process_group(self, process_group: Any) -> None:
+    def _specify_process_group(self, process_group: dist.ProcessGroup | None) -> None:
         self.process_group = process_group
 
     def _specify_channel_last(self, channel_last: bool) -> None:
@@ -109,7 +110,7 @@ class SyncBatchNorm(_BatchNorm):
 
 class _SumAcrossRanks(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, tensor: Tensor, group: Any) -> Tensor:
+    def forward(context: Any, tensor: Tensor, group: dist.ProcessGroup | None) -> Tensor:
         context.group, total = group, tensor.clone(memory_format=torch.contiguous_format)
         dist.all_reduce(total, group=group)
         return total
@@ -119,7 +120,9 @@ class _SumAcrossRanks(torch.autograd.Function):
         return _SumAcrossRanks.apply(grad, context.group), None
 
 
-def convert_syncbn_model(module: nn.Module, process_group: Any = None, channel_last: bool = False) -> nn.Module:
+def convert_syncbn_model(
+    module: nn.Module, process_group: dist.ProcessGroup | None = None, channel_last: bool = False
+) -> nn.Module:
     """Replace every batch norm with a SyncBatchNorm that has the same weights, so an optimizer keeps them."""
     converted = module
     if isinstance(module, _BatchNorm):
@@ -132,7 +135,7 @@ def convert_syncbn_model(module: nn.Module, process_group: Any = None, channel_l
     return converted
 
 
-def create_syncbn_process_group(group_size: int) -> Any:
+def create_syncbn_process_group(group_size: int) -> dist.ProcessGroup | None:
     """Split the ranks into runs of `group_size`, and return this rank's group. 0 stands for all ranks."""
     if group_size == 0:
         return None

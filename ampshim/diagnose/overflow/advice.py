@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import math
 import weakref
-from typing import Any
 
 import torch
 
 from ...core import hardware
 from ...core.base.compat import NARROW
 from ...core.base.messages import is_first_rank, log, warn_once
+from ...core.base.protocols import Group, LossScale, Optimizer, Options
 from ...core.base.state import current, installation
 from ...patching import Patches
 from .watch import Watch
 
-# A healthy run needs a scale of thousands. Below this, gradients overflow that were not scaled up at all.
+# A healthy run has a scale of thousands. An overflow below this scale is in gradients that were not scaled up at all.
 _COLLAPSED = 1.0
 # At a floor that the user has set, the scale cannot collapse, so the skips are counted.
 _SKIPS_AT_FLOOR = 5
@@ -30,7 +30,7 @@ class Advisor:
         self.watches = self.skips_at_floor = 0
         self.has_noted = self.has_reported = False
 
-    def initialized(self, models: list[torch.nn.Module], optimizers: list[Any], options: Any) -> None:
+    def initialized(self, models: list[torch.nn.Module], optimizers: list[Optimizer], options: Options) -> None:
         self.stop_watching()
         self.models = [model for model in self.models if model() is not None] + list(map(weakref.ref, models))
         self.watches, self.skips_at_floor, self.has_reported = 0, 0, False
@@ -38,7 +38,7 @@ class Advisor:
             _check_devices(models, current.level.dtype)
             _check_optimizers(optimizers, options)
 
-    def judged(self, loss: Any, scaler: Any, overflowed: bool) -> None:
+    def judged(self, loss: torch.Tensor | None, scaler: LossScale, overflowed: bool) -> None:
         if not overflowed:
             self.skips_at_floor = 0
             # A watch outlasts the passes of other losses, as in a GAN, and ends with the loss that started it.
@@ -79,10 +79,10 @@ def _check_devices(models: list[torch.nn.Module], dtype: torch.dtype) -> None:
             warn_once(f"{device.name} has no fast {name} arithmetic, so this may be slower than fp32. Try {cure}.")
 
 
-def _check_optimizers(optimizers: list[Any], options: Any) -> None:
+def _check_optimizers(optimizers: list[Optimizer], options: Options) -> None:
     if options.master_weights or options.cast_model_type not in NARROW:
         return
-    # These compute in fp32 whatever the weights' dtype.
+    # apex's fused optimizers are left out, because they compute in fp32 whatever the weights' dtype.
     for optimizer in (each for each in optimizers if not type(each).__name__.startswith("Fused")):
         for group in optimizer.param_groups:
             if isinstance(optimizer, torch.optim.SGD) and group.get("fused") and _fused_sgd_is_broken(group, options):
@@ -98,7 +98,7 @@ def _check_optimizers(optimizers: list[Any], options: Any) -> None:
                 )
 
 
-def _fused_sgd_is_broken(group: dict[str, Any], options: Any) -> bool:
+def _fused_sgd_is_broken(group: Group, options: Options) -> bool:
     if all(param.device.type != "cpu" for param in group["params"]):
         return False
     weight = torch.ones(64, dtype=options.cast_model_type, device="cpu")

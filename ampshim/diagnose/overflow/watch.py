@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from dataclasses import dataclass
-from typing import Any, Iterable
+from typing import Iterable
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from torch.nn import Module
 
 from ...core.base.compat import is_capturing
 from ...core.base.containers import tensors_in
+from ...core.base.protocols import LossScale
 from ...core.base.state import current
 from ...core.torch_patches.applying import apply
 from ...core.torch_patches.rows import When
@@ -28,7 +29,8 @@ class _Call:
     largest_input: float
     module: Module
     bad_output: bool = False
-    # When, in the order of all gradients seen, the first bad one reached its output, and left by an input.
+    # Gradients are numbered as they are seen. These are the numbers of the first one that was not finite at the
+    # module's output, and of the first such one at its inputs.
     bad_above: int | None = None
     bad_below: int | None = None
 
@@ -39,12 +41,12 @@ class _Call:
 class Watch:
     """Sees every module call from `start` until `stop`. It only reads, so it changes no result."""
 
-    def __init__(self, models: list[Module], scaler: Any) -> None:
+    def __init__(self, models: list[Module], scaler: LossScale) -> None:
         self.scaler, self.models = scaler, models
         self.names: dict[int, str] = {}
         for model in sorted(models, key=lambda model: len(list(model.modules()))):
             self.names.update({id(module): name for name, module in model.named_modules()})
-        # In the order in which they returned, so that a module comes before those that contain it.
+        # The calls are listed in the order in which they returned, so that a module comes before those that contain it.
         self.calls: list[_Call] = []
         self.bad_batch = False
         self._depth = self._overflows = self._gradients = self._clean_passes = 0
@@ -75,7 +77,8 @@ class Watch:
         inputs = tensors_in((args, kwargs))
         largest = _largest(inputs)
         record = _Call(self.names[id(module)], type(module).__name__, largest, module)
-        # Infinities in an attention mask are meant, so only the first input, or a NaN, marks a batch as bad.
+        # An attention mask holds infinities on purpose, so a batch is bad only if its first input holds one, or if
+        # any input holds a NaN.
         if self._depth == 0 and not self.calls and (math.isnan(largest) or not math.isfinite(_largest(inputs[:1]))):
             self.bad_batch = True
         self._hook(inputs, record, "bad_below")
@@ -133,7 +136,7 @@ class Watch:
         return "\n  ".join([*lines, f"Cure: {cure}."])
 
     def _locate(self, bad_loss: bool) -> tuple[str, _Call | None]:
-        # With a finite loss, an infinity in forward, such as a masked score, may be meant.
+        # If the loss is finite, an infinity in the forward pass may be there on purpose, as a masked score is.
         forward = next((call for call in self.calls if call.bad_output), None)
         if forward is not None and (bad_loss or self.calls[-1].bad_output):
             return f"In the forward pass, the first output that is not finite comes from {forward}.", forward
@@ -146,7 +149,8 @@ class Watch:
         reached = [call for call in self.calls if call.bad_above]
         if reached:
             first = min(reached, key=lambda call: call.bad_above or 0)
-            # If it starts between modules, the innermost one that encloses them had a good gradient come in.
+            # A bad gradient that starts between modules is blamed on the innermost module that encloses them and
+            # was given a good gradient.
             around = [call for call in self.calls[self.calls.index(first) :] if not call.bad_above]
             outer = next((call for call in around if first.module in call.module.modules()), None)
             if outer is not None:

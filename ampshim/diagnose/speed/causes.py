@@ -1,4 +1,4 @@
-"""From measurements to a verdict: does mixed precision help, at which level, and what holds it back."""
+"""From measurements to a conclusion: does mixed precision help, at which level, and what holds it back."""
 
 from __future__ import annotations
 
@@ -14,15 +14,17 @@ from . import replay, shapes
 from .counting import Op
 from .recording import Recording
 
-# An op that is done sooner than this costs what its launch costs, in any dtype.
+# An op that takes fewer seconds than this costs only its launch, so no dtype can make it faster.
 _LAUNCH_BOUND = 30e-6
-# A cast is one more launch. O1 has about three for each product, forward and backward. O2 has next to none.
+# A cast costs one launch, of this many seconds. O1 makes about three for each product (a matmul or a convolution),
+# over the forward and backward passes. O2 makes next to none.
 _CAST = 4e-6
-# What a product is taken to gain on hardware that is only described: Tensor Cores against fp32, and against TF32.
+# Hardware that is only described cannot be measured, so its Tensor Cores are taken to speed a product up by these
+# factors, over fp32 and over TF32.
 _NOMINAL, _NOMINAL_OVER_TF32 = 4.0, 2.0
 _WORTHWHILE = 1.1
 _NOTABLE = 0.2
-# amp needs one sync, and a logged loss another.
+# A step is allowed this many host syncs, because amp needs one and a logged loss needs another.
 _USUAL_SYNCS = 2
 _MOST_LAYERS = 6
 
@@ -42,23 +44,23 @@ class Explanation:
     # "O0" means that fp32 is the better choice.
     level: str
     dtype: str
-    # An estimate, against fp32.
+    # The speedup is an estimate, and is relative to fp32.
     speedup: float
     step_seconds: float
     product_share: float
     device: str
-    # The largest first.
+    # The largest cause comes first.
     causes: tuple[Cause, ...]
     misfits: tuple[shapes.Misfit, ...]
 
     def __repr__(self) -> str:
         if self.helps:
             how = f"opt_level='{self.level}'" + (", in bf16" if self.dtype == "bfloat16" else "")
-            verdict = f"Mixed precision helps here: expect about {self.speedup:.1f}x. Use {how}."
+            conclusion = f"Mixed precision helps here: expect about {self.speedup:.1f}x. Use {how}."
         else:
-            verdict = "Mixed precision does not help here. Stay in fp32 (opt_level='O0')."
+            conclusion = "Mixed precision does not help here. Stay in fp32 (opt_level='O0')."
         lines = [
-            verdict,
+            conclusion,
             f"A step takes {self.step_seconds * 1e3:.3g} ms ({self.device}). Matmuls and convolutions are "
             f"{self.product_share:.0%} of it, which allows at most {1 / max(0.01, 1 - self.product_share):.1f}x.",
         ]
@@ -83,7 +85,8 @@ def judge(recording: Recording, hardware: Device, *, measured_on_it: bool) -> Ex
     gain = _product_gain(heavy_products, dtype, recording, hardware, measured_on_it, tf32)
     share = _share_in_fp32(products, gain, ops)
     casts = 3 * _CAST * sum(op.is_product for op in ops) / wall
-    # O2 saves O1's casts, and halves the traffic of the other ops. It is the less forgiving, so it must earn its place.
+    # O2 saves O1's casts, and halves the memory traffic of the other ops. It is less forgiving than O1, so it is
+    # advised only where one of those savings is large.
     level = "O2" if casts > 0.05 or busy - products > 0.3 else "O1"
     speedup = 1 / (1 - share + share / gain + (casts if level == "O1" else casts / 3))
 
@@ -155,7 +158,8 @@ def _product_gain(
     products: list[Op], dtype: torch.dtype, recording: Recording, hardware: Device, measure: bool, tf32: bool
 ) -> float:
     if hardware.is_fast(dtype) is False:
-        return 1.0  # not worth measuring: a slow fp16 matmul can take minutes
+        # The gain is not measured here, because a slow fp16 matmul can take minutes.
+        return 1.0
     measured = replay.speedup(products, dtype, recording.device) if measure else None
     return measured or (_NOMINAL_OVER_TF32 if tf32 else _NOMINAL)
 
@@ -189,7 +193,7 @@ def _sync_cause(ops: list[Op], host: float) -> Cause | None:
     if count <= _USUAL_SYNCS:
         return None
     site, most = sites.most_common(1)[0]
-    # Each drains the device's queue, which costs about as much as launching five ops.
+    # Each sync drains the device's queue, which costs about as much as launching five ops.
     share = max(host, 0.05) * min(1.01, 5 * count / len(ops))
     return Cause("syncs", share, f"Host syncs: {count} a step, {most} of them at {site}. Read values back less often.")
 

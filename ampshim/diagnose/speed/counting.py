@@ -6,20 +6,22 @@ import os
 import sys
 import time
 from dataclasses import dataclass
-from typing import Any, Callable
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ...core.base.containers import tensors_in
+from ...patching import Args, Function, Kwargs
 
-# The host needs their result, or its size, before it can go on.
+# These ops are host syncs: the host needs their result, or its size, before it can go on.
 _SYNCS = frozenset(
     """_local_scalar_dense allclose bincount equal is_nonzero item masked_select nonzero
     _unique2 unique_consecutive unique_dim""".split()
 )
-# In inference mode, `to` and `type_as` arrive whole.
+# `to` and `type_as` are among the copies because inference mode dispatches them without decomposing them.
 _COPIES = frozenset("_foreach_copy_ _to_copy copy_ to type_as".split())
 _PRODUCTS = frozenset("addbmm addmm addmv baddbmm bmm mm mv _addmm_activation _trilinear".split())
 _PRODUCT_WORDS = ("convolution", "_rnn", "scaled_dot_product", "_attention_")
@@ -28,15 +30,15 @@ _LIBRARIES = (os.path.dirname(torch.__file__), os.path.dirname(__file__))
 
 @dataclass(frozen=True)
 class Op:
-    function: Any
+    function: OpOverload
     seconds: float
     is_product: bool
-    # For a product, the arguments, with each tensor as a Shape.
+    # A product keeps its (args, kwargs), with each tensor as a Shape, so that it can be replayed. Other ops have None.
     args: Any
-    # For a host sync, the file and line that asked for it.
+    # A host sync keeps the file and line that asked for it, so that the report can name them.
     sync_site: str | None
-    # Whatever `OpCounter.label` was at the time.
-    label: Any
+    # This is the module in whose forward the op ran, as `OpCounter.label` gave it at the time.
+    label: torch.nn.Module | None
 
 
 @dataclass(frozen=True)
@@ -58,15 +60,15 @@ class OpCounter(TorchDispatchMode):
         super().__init__()
         self.device, self.timed = device, timed
         self.ops: list[Op] = []
-        self.label: Any = None
+        self.label: torch.nn.Module | None = None
         self.paused = False
 
     @property
     def syncs(self) -> list[str]:
         return [op.sync_site for op in self.ops if op.sync_site]
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        call: Callable[..., Any] = func
+    def __torch_dispatch__(self, func: OpOverload, types: object, args: Args = (), kwargs: Kwargs | None = None) -> Any:
+        call: Function = func
         kwargs = kwargs or {}
         if self.paused or func.namespace in ("profiler", "prim"):
             return call(*args, **kwargs)
@@ -85,7 +87,7 @@ class OpCounter(TorchDispatchMode):
         self.ops.append(Op(func, seconds, product, _shapes((args, kwargs)) if product else None, site, self.label))
         return result
 
-    def _waits(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> bool:
+    def _waits(self, func: OpOverload, args: Args, kwargs: Kwargs, result: object) -> bool:
         """Whether the host waits for the device in this op. On a CPU, whether it would if that were a GPU."""
         name = func.overloadpacket.__name__
         if name in _COPIES:
@@ -101,9 +103,9 @@ class OpCounter(TorchDispatchMode):
         return _is_upload(name, args) or (name in _SYNCS and args[0].device.type == self.device.type)
 
     def _caller(self) -> str | None:
-        frame: Any = sys._getframe(1)
+        frame = sys._getframe(1)
         while frame.f_back is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
-            # torch's optimizers keep their step counts on the host, wherever the weights are.
+            # torch's optimizers keep their step counts on the host, so reading one would be no sync on a GPU either.
             if os.path.join("torch", "optim", "") in frame.f_code.co_filename and self.device.type == "cpu":
                 return None
             frame = frame.f_back
@@ -114,8 +116,8 @@ def _on_host(tensor: Tensor) -> bool:
     return tensor.device.type == "cpu"
 
 
-def _is_upload(name: str, args: Any) -> bool:
-    """`torch.tensor(..., device=)` and a list used as an index make a blocking copy. Only this op shows of it."""
+def _is_upload(name: str, args: Args) -> bool:
+    """`torch.tensor(..., device=)` and a list used as an index make a blocking copy, which shows only as this op."""
     return name == "lift_fresh" and not _on_host(args[0]) and args[0].numel() > 0
 
 
@@ -130,7 +132,7 @@ def _indexing_waits(tensor: Tensor, indices: list[Tensor], value: Tensor | None)
     return len(indices) > 1 if has_mask else not _on_host(tensor)
 
 
-def _shapes(value: Any) -> Any:
+def _shapes(value: object) -> object:
     if isinstance(value, Tensor):
         return Shape(tuple(value.shape), value.stride() if value.layout is torch.strided else (), value.dtype)
     if isinstance(value, dict):

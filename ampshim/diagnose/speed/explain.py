@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Mapping
-from typing import Any, Callable
+from typing import Any, Callable, Iterable
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ...core import hardware
 from ...core.base.containers import tensors_in
+from ...core.base.protocols import Optimizer
 from ...core.base.state import current, installation
 from ...core.casts import weight_cache
 from ...core.training.attaching import cycle_of
-from ...patching import Patches
+from ...patching import Args, Function, Kwargs, Patches
 from .causes import Explanation, judge
 from .recording import Recorder, Recording
 from .snapshot import all_training_state, preserved
@@ -29,7 +30,13 @@ class _Enough(BaseException):
 
 
 def explain(
-    subject: Any, batch: Any, *, model: Any, optimizer: Any, steps: int, device: hardware.Device | None
+    subject: torch.nn.Module | Function,
+    batch: object,
+    *,
+    model: torch.nn.Module | None,
+    optimizer: Optimizer | None,
+    steps: int,
+    device: hardware.Device | None,
 ) -> Explanation:
     _check_steps(steps)
     if isinstance(subject, torch.nn.Module):
@@ -55,12 +62,12 @@ def explain(
 def explain_script(start: Callable[[], None], steps: int) -> Explanation:
     """Run a script until enough optimizer steps have gone by."""
     _check_steps(steps)
-    watched: list[tuple[Any, Recorder]] = []
+    watched: list[tuple[Optimizer, Recorder]] = []
 
-    def after_step(optimizer: Any, args: Any, kwargs: Any) -> None:
+    def after_step(optimizer: Optimizer, args: Args, kwargs: Kwargs) -> None:
         if not watched:
             watched.append((optimizer, Recorder(optimizer.param_groups[0]["params"][0].device, steps)))
-        # With several optimizers, one round of the first is a step.
+        # A script may have several optimizers, so a training step is counted from one step of the first to its next.
         if optimizer is watched[0][0] and not watched[0][1].tick():
             raise _Enough
 
@@ -95,8 +102,9 @@ def _judge(recording: Recording, described: hardware.Device | None) -> Explanati
     return judge(recording, described or hardware.describe(recording.device), measured_on_it=described is None)
 
 
-def _record(step: Callable[[], Any], device: torch.device, steps: int) -> Recording:
-    step()  # to warm up
+def _record(step: Callable[[], object], device: torch.device, steps: int) -> Recording:
+    # The first step is not measured, because it also pays for allocations and the choice of kernels.
+    step()
     recorder = Recorder(device, steps)
     try:
         while recorder.tick():
@@ -106,12 +114,12 @@ def _record(step: Callable[[], Any], device: torch.device, steps: int) -> Record
     return recorder.recording
 
 
-def _device_of(objects: list[Any]) -> torch.device:
+def _device_of(objects: Iterable[object]) -> torch.device:
     models = [each for each in objects if isinstance(each, torch.nn.Module)]
     return next((device for device in hardware.devices_of(models) if device.type == "cuda"), torch.device("cpu"))
 
 
-def _step_of(model: torch.nn.Module, batch: Any, optimizer: Any) -> Callable[[], None]:
+def _step_of(model: torch.nn.Module, batch: object, optimizer: Optimizer | None) -> Callable[[], None]:
     if batch is None:
         raise TypeError("explain(model, batch) needs a batch: a tensor, a tuple of arguments, or a dict of them.")
     if any(map(torch.nn.parameter.is_lazy, model.parameters())):
@@ -123,14 +131,14 @@ def _step_of(model: torch.nn.Module, batch: Any, optimizer: Any) -> Callable[[],
         outputs = [tensor for tensor in tensors_in(model(*args, **kwargs)) if tensor.requires_grad]
         if outputs:
             torch.stack([tensor.abs().float().mean() for tensor in outputs]).sum().backward()
-        # An optimizer under amp steps only after scale_loss, which a step function can show.
+        # An optimizer under amp is not stepped, because it needs scale_loss, which only a step function can call.
         if optimizer is not None and cycle_of(optimizer) is None:
             optimizer.step()
 
     return step
 
 
-def _arguments(model: torch.nn.Module, batch: Any) -> tuple[Any, ...]:
+def _arguments(model: torch.nn.Module, batch: Any) -> tuple[object, ...]:
     """A loader's (inputs, labels) gives its inputs alone, unless the model takes both."""
     if type(batch) not in (tuple, list):
         return (batch,)

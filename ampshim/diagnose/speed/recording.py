@@ -5,7 +5,6 @@ from __future__ import annotations
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch.nn.modules import module as hooks
@@ -28,12 +27,13 @@ def clock() -> float:
 @dataclass
 class Recording:
     device: torch.device
-    # For each step that was clocked: its seconds, and those of them that it spent waiting for data.
+    # Each step that was clocked has a pair here: its seconds, and those of them that it spent waiting for data.
     clocked: list[tuple[float, float]] = field(default_factory=list)
-    # For each step that was counted: its ops, labelled with the module in whose forward they ran.
+    # Each step that was counted has its ops here, labelled with the module in whose forward they ran.
     counted: list[list[Op]] = field(default_factory=list)
-    # The outermost modules that were called, and for each module the shape of its first input.
+    # These are the outermost modules that were called.
     roots: list[torch.nn.Module] = field(default_factory=list)
+    # This maps the id of each module that was called to the shape of its first input.
     inputs: dict[int, tuple[int, ...]] = field(default_factory=dict)
 
 
@@ -83,7 +83,7 @@ class Recorder:
         counter.__enter__()
         self._step_patches.on_undo(lambda: counter.__exit__(None, None, None))
 
-    def _enter(self, module: torch.nn.Module, args: Any) -> None:
+    def _enter(self, module: torch.nn.Module, args: Args) -> None:
         if not self._stack and not any(module is root for root in self.recording.roots):
             self.recording.roots.append(module)
         for tensor in tensors_in(args)[:1]:
@@ -91,7 +91,7 @@ class Recorder:
         self._stack.append(module)
         self._label()
 
-    def _leave(self, module: torch.nn.Module, args: Any, result: Any) -> None:
+    def _leave(self, module: torch.nn.Module, args: Args, result: object) -> None:
         del self._stack[-1:]
         self._label()
 

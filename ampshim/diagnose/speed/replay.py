@@ -12,7 +12,7 @@ from ...core.base.compat import autocast_off
 from ...core.casts.regions import uncast
 from .counting import Op, Shape, synchronize
 
-# The fused attention and RNN kernels carry state that a shape does not describe.
+# The fused attention and RNN kernels are left out, because they carry state that a shape does not describe.
 _REPLAYABLE = frozenset("addbmm addmm addmv baddbmm bmm mm mv convolution convolution_backward".split())
 _MOST_SHAPES = 12
 
@@ -32,7 +32,7 @@ def speedup(products: Sequence[Op], dtype: torch.dtype, device: torch.device) ->
 
 
 def _time(op: Op, dtype: torch.dtype, device: torch.device) -> float:
-    def build(value: Any) -> Any:
+    def build(value: object) -> Any:
         if isinstance(value, Shape):
             # An expanded gradient has strides of zero, which a tensor to fill cannot have.
             stride = torch.empty(value.size, device="meta").stride() if 0 in value.stride else value.stride

@@ -21,9 +21,9 @@ class Misfit:
 
 
 def misfits(roots: Sequence[nn.Module], inputs: Mapping[int, tuple[int, ...]]) -> dict[nn.Module, list[Misfit]]:
-    """By module, for the modules that ran."""
+    """The sizes that miss Tensor Cores, for each module that ran."""
     found: dict[nn.Module, list[Misfit]] = {}
-    # The largest first, so that a layer gets its full name even if it was also called on its own.
+    # The largest model is walked first, so that a layer gets its full name even if it was also called on its own.
     for root in sorted(roots, key=lambda root: -len(list(root.modules()))):
         for name, module in root.named_modules():
             if id(module) in inputs and module not in found:
@@ -44,7 +44,7 @@ def _sizes(module: nn.Module, input_shape: tuple[int, ...]) -> Iterator[tuple[st
         yield "out_features", module.out_features
         yield "batch size", math.prod(input_shape[:-1])
     elif isinstance(module, _ConvNd) and module.groups < max(2, module.in_channels):
-        # cuDNN has kernels of its own for a first layer's few channels, and for depthwise layers.
+        # Depthwise layers and a first layer's few channels are left out, because cuDNN has special kernels for them.
         per_group = "" if module.groups == 1 else " per group"
         if module.in_channels > 4:
             yield "in_channels" + per_group, module.in_channels // module.groups

@@ -31,21 +31,22 @@ _STATEFUL = (
 )
 
 
-def _is_stateful(value: Any) -> bool:
-    # type(), because isinstance wakes lazy proxies. apex's LossScaler is not ours to import.
+def _is_stateful(value: object) -> bool:
+    # This uses type(), because isinstance wakes lazy proxies. apex's classes are matched by name, because apex
+    # must not be imported here.
     return issubclass(type(value), _STATEFUL) or type(value).__name__ in ("LossScaler", "AmpOptimizerState")
 
 
-def all_training_state() -> list[Any]:
+def all_training_state() -> list[object]:
     """A step function does not say what it trains, so this is every model, optimizer, scheduler and scaler."""
     return [value for value in gc.get_objects() if _is_stateful(value)]
 
 
 @contextlib.contextmanager
-def preserved(roots: Iterable[Any]) -> Iterator[None]:
+def preserved(roots: Iterable[object]) -> Iterator[None]:
     """On exit, the roots and all that they hold are as they were, and so is the random state."""
     restorers: list[Callable[[], object]] = []
-    seen: dict[int, Any] = {}
+    seen: dict[int, object] = {}
     pending = list(roots)
     while pending:
         value = pending.pop()
@@ -65,7 +66,7 @@ def preserved(roots: Iterable[Any]) -> Iterator[None]:
             numpy.random.set_state(numpy_state)
 
 
-def _record(value: Any, restorers: list[Callable[[], object]]) -> list[Any]:
+def _record(value: Any, restorers: list[Callable[[], object]]) -> list[object]:
     """Note how to restore one object. Returns the objects that it holds."""
     kind = type(value)
     if issubclass(kind, Tensor):
@@ -84,15 +85,15 @@ def _record(value: Any, restorers: list[Callable[[], object]]) -> list[Any]:
     return list(value) if kind is tuple else [vars(value)] if _is_stateful(value) else []
 
 
-def _refill(mapping: dict[Any, Any], items: list[tuple[Any, Any]]) -> None:
-    # Untouched ones are left alone, since some refuse writes.
+def _refill(mapping: dict[object, object], items: list[tuple[object, object]]) -> None:
+    # A dict that has not changed is left alone, because some dicts refuse writes.
     if [(id(key), id(item)) for key, item in mapping.items()] != [(id(key), id(item)) for key, item in items]:
         mapping.clear()
         for key, item in items:
             mapping[key] = item
 
 
-def _record_tensor(tensor: Tensor, restorers: list[Callable[[], object]]) -> list[Any]:
+def _record_tensor(tensor: Tensor, restorers: list[Callable[[], object]]) -> list[object]:
     ordinary = type(tensor) in (Tensor, torch.nn.Parameter)
     if not ordinary or tensor.is_meta or tensor.is_inference() or not tensor.is_leaf:
         return []
