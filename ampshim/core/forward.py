@@ -16,8 +16,7 @@ from .base.protocols import State
 from .base.state import Region, current, thread
 from .casts.regions import follow_level
 from .casts.weight_cache import convert
-from .torch_patches.applying import apply
-from .torch_patches.rows import When
+from .torch_patches.applying import When, apply
 from .training import saved_copies
 
 _DESCRIPTIVE = ("__name__", "__qualname__", "__code__", "__globals__", "__closure__", "__defaults__", "__annotations__")
@@ -38,7 +37,7 @@ class CastForward:
         outputs: torch.dtype | None,
     ) -> None:
         self.module = module
-        # The model's own `forward` attribute, if it had one. Otherwise its class's method is called.
+        # This is the model's own `forward` attribute, if it had one. Otherwise its class's method is called.
         self.inner = inner
         self.inputs, self.outputs = inputs, outputs
 

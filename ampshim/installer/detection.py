@@ -26,17 +26,11 @@ class Apex:
 
     @property
     def vendor(self) -> str:
-        return "ROCm" if self.has("op_builder") or self._mentions("amp/frontend.py", '"O4"') else "NVIDIA"
+        levels = b"".join(file.read_bytes() for file in self.path.glob("amp/frontend.py")) if self.path else b""
+        return "ROCm" if self.has("op_builder") or b'"O4"' in levels else "NVIDIA"
 
     def has(self, module: str) -> bool:
-        if self.path is None:
-            return False
-        return (self.path / module / "__init__.py").exists() or (self.path / f"{module}.py").exists()
-
-    def _mentions(self, file: str, text: str) -> bool:
-        return (
-            self.path is not None and (self.path / file).exists() and text.encode() in (self.path / file).read_bytes()
-        )
+        return self.path is not None and any((self.path / f"{module}{end}.py").exists() for end in ("/__init__", ""))
 
 
 def find_apex() -> Apex:

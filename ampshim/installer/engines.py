@@ -12,8 +12,7 @@ import torch
 from ..core.base.compat import OLDEST_FOR_BUILTIN, TORCH, has_gpu
 from ..core.base.messages import log
 from ..core.base.state import current, installation
-from ..core.torch_patches import switching
-from ..core.torch_patches.applying import apply_fix, holds
+from ..core.torch_patches.applying import apply_fix, holds, stop_level
 from ..core.torch_patches.rows import Engine, Fix, When
 from ..core.torch_patches.table import APEX, BUILTIN, FIXES, NO_ENGINE, TABLE
 from ..patching import Patches
@@ -75,7 +74,7 @@ def _leave_pythonpath() -> None:
 
 
 def stop() -> None:
-    switching.stop()
+    stop_level()
     current.verbosity = 1
     installation.patches.undo()
     vars(installation).update(vars(type(installation)()), patches=installation.patches)

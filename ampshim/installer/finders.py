@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-from typing import Any
 
 _SUPPLIED = "it supplies apex.amp, fp16_utils, multi_tensor_apply, normalization, optimizers and parallel"
 _ADVICE = {
@@ -23,7 +22,7 @@ _ADVICE = {
 class Absent:
     """Last on sys.meta_path: says what to use in place of a part of apex that nothing has supplied."""
 
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> None:
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
         if name not in _ADVICE and not name.startswith("apex."):
             return
         # importlib.util.find_spec must answer None. Only an import may fail.
@@ -36,10 +35,10 @@ class Absent:
 class Metadata:
     """Last on sys.meta_path: makes `importlib.metadata.version("apex")` work, which transformers asks for."""
 
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> None:
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
         return None
 
-    def find_distributions(self, context: Any = None) -> list[Any]:
+    def find_distributions(self, context: object = None) -> list[object]:
         if getattr(context, "name", None) != "apex":
             return []
         # The caller is importlib.metadata or its backport, and expects its own class.
@@ -50,7 +49,7 @@ class Metadata:
                 metadata = "Metadata-Version: 2.1\nName: apex\nVersion: 0.1\nSummary: Supplied by ampshim\n"
                 return {"METADATA": metadata, "top_level.txt": "apex\n"}.get(filename)
 
-            def locate_file(self, path: Any) -> Any:
+            def locate_file(self, path: object) -> object:
                 return path
 
         return [Distribution()]

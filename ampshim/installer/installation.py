@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import threading
-from typing import Any, Iterable
+from typing import Iterable
 
 from .report import Status
 from .settings import Settings
@@ -14,7 +14,7 @@ _status = Status()
 _skip: frozenset[str] = frozenset()
 
 
-def install(engine: str = "auto", *, dtype: Any = None, skip: str | Iterable[str] = ()) -> Status:
+def install(engine: str = "auto", *, dtype: object = None, skip: str | Iterable[str] = ()) -> Status:
     """Repair the installed `apex.amp`, or supply one. Call it before `amp.initialize`.
 
     `engine` is "apex", "builtin" or "auto". `dtype="bfloat16"` runs O1 to O3 in bf16. `skip` names fixes to
@@ -29,15 +29,12 @@ def install(engine: str = "auto", *, dtype: Any = None, skip: str | Iterable[str
         if _status.installed:
             _check_same(settings)
             return _status
-        waiting = _launchers()
-        for launcher in waiting:
-            launcher.ampshim_armed = False
+        waiting = _arm(_launchers(), False)
         try:
             _status, _skip = engines.start(settings), settings.skip
         except BaseException:
             engines.stop()
-            for launcher in waiting:
-                launcher.ampshim_armed = True
+            _arm(waiting, True)
             raise
         return _status
 
@@ -46,8 +43,7 @@ def uninstall() -> None:
     """Put back all that `install` and `amp.initialize` changed in torch and apex. Models keep their dtype."""
     global _status
     with _lock:
-        for launcher in _launchers():
-            launcher.ampshim_armed = False
+        _arm(_launchers(), False)
         if _status.installed:
             from . import engines
 
@@ -60,7 +56,13 @@ def status() -> Status:
     return install() if _launchers() else _status
 
 
-def _launchers() -> list[Any]:
+def _arm(launchers: list[object], armed: bool) -> list[object]:
+    for launcher in launchers:
+        vars(launcher)["ampshim_armed"] = armed
+    return launchers
+
+
+def _launchers() -> list[object]:
     """The hook by which `ampshim run` installs at the first `import apex`, if it has not fired yet."""
     return [finder for finder in sys.meta_path if getattr(finder, "ampshim_armed", False)]
 

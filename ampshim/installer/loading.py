@@ -12,8 +12,7 @@ from typing import Iterable
 
 import torch
 
-from ..core.torch_patches.applying import apply
-from ..core.torch_patches.rows import When
+from ..core.torch_patches.applying import When, apply
 from ..patching import Patches
 from .detection import Kind, find_apex, loaded_modules
 

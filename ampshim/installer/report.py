@@ -13,11 +13,11 @@ class Status:
     """The engine and why it was picked, and what became of each fix. Prints as a table."""
 
     installed: bool = False
-    # "apex" or "builtin". None before install, and on torch 1.6 with no apex, where only torch is repaired.
+    # The engine is "apex" or "builtin". It is None before install, and on torch 1.6 with no apex.
     engine: str | None = None
     reason: str = "ampshim.install() has not been called"
     dtype: str = "float16"
-    # The name of each fix, and "applied", "not needed" or "skipped".
+    # This maps the name of each fix to "applied", "not needed" or "skipped".
     fixes: dict[str, str] = field(default_factory=dict)
     symptoms: dict[str, str] = field(default_factory=dict)
 

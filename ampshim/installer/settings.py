@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass
-from typing import Any, Iterable
+from typing import Iterable
 
 ENGINES = ("auto", "apex", "builtin")
 _DTYPES = {"float16": "float16", "fp16": "float16", "half": "float16", "bfloat16": "bfloat16", "bf16": "bfloat16"}
-# Holds the sitecustomize that installs ampshim in a child process, when that child imports apex.
+# This folder holds the sitecustomize that installs ampshim in a child process, when that child imports apex.
 BOOT = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "_boot")
 
 
@@ -19,7 +19,7 @@ class Settings:
     skip: frozenset[str]
 
     @classmethod
-    def resolve(cls, engine: str | None, dtype: Any, skip: str | Iterable[str]) -> Settings:
+    def resolve(cls, engine: str | None, dtype: object, skip: str | Iterable[str]) -> Settings:
         source = "engine"
         if engine in ("auto", None):
             engine, source = os.environ.get("AMPSHIM_ENGINE") or "auto", "AMPSHIM_ENGINE"

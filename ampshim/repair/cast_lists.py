@@ -6,10 +6,10 @@ import contextlib
 from types import ModuleType
 from typing import Iterator
 
+from ..core.base.compat import RULES
 from ..core.base.state import current
 from ..core.casts import guards, registry, wrappers
 from ..core.casts.registry import Entry
-from ..core.casts.rule_table import RULES
 from ..patching import Function, Patches
 from ..rules import Policy
 from .apex_modules import amp

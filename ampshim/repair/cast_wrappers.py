@@ -6,10 +6,10 @@ from typing import Any, Callable
 
 import torch
 
+from ..core.base.compat import RULES
 from ..core.base.containers import float_dtypes
 from ..core.base.imitation import lookup
 from ..core.casts import wrappers
-from ..core.casts.rule_table import RULES
 from ..patching import Args, Function, Kwargs
 from .apex_modules import amp, by_name
 

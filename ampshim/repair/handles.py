@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ..core.casts import regions, weight_cache
-from ..core.torch_patches import switching
+from ..core.torch_patches.applying import stop_level
 from ..patching import Args, Function, Kwargs
 from .apex_modules import amp
 
@@ -18,7 +18,7 @@ def disable_casts(call: Function, handle: object, args: Args, kwargs: Kwargs) ->
 
 def deactivate(call: Function, handle: object, args: Args, kwargs: Kwargs) -> None:
     if handle is amp("amp")._DECORATOR_HANDLE:
-        switching.stop()
+        stop_level()
 
 
 def clear_cache(call: Function, handle: object, args: Args, kwargs: Kwargs) -> None:

@@ -13,9 +13,8 @@ from ..core.base.imitation import replace
 from ..core.base.protocols import Options
 from ..core.base.state import Level, current, installation
 from ..core.forward import own_forward
-from ..core.torch_patches import switching
-from ..core.torch_patches.applying import in_force
-from ..core.training.attaching import as_list
+from ..core.torch_patches.applying import When, apply, in_force, start_level, stop_level
+from ..core.training.attaching import as_list, attach_all
 from ..patching import Args, Function, Kwargs, Patches
 from . import cast_lists, model, optimizer, registration
 from .apex_modules import amp, amp_state, by_name
@@ -37,7 +36,7 @@ def check(call: Function, _: None, args: Args, kwargs: Kwargs) -> object:
     if given["enabled"]:
         arguments.check_opt_level(given["opt_level"], amp("frontend").opt_levels)
     else:
-        switching.stop()
+        stop_level()
     return call(*args, **kwargs)
 
 
@@ -47,7 +46,7 @@ def set_up(call: Function, _: None, args: Args, kwargs: Kwargs) -> object:
     options: Options = given["properties"]
     models, optimizers = arguments.model_list(given["models"]), as_list(given["optimizers"])
     forwards = [own_forward(each) for each in models]
-    switching.start(Level(options.cast_model_type if options.cast_model_type in NARROW else None))
+    start_level(Level(options.cast_model_type if options.cast_model_type in NARROW else None))
     current.verbosity = amp_state().verbosity
     takes_over = in_force("optimizer") and optimizer.can_take_over(optimizers)
     result = call(**{**given, "optimizers": None} if takes_over else given)
@@ -55,7 +54,9 @@ def set_up(call: Function, _: None, args: Args, kwargs: Kwargs) -> object:
         for each, forward in zip(models, forwards):
             model.repair(each, forward, options.cast_model_type or None, given["cast_model_outputs"])
     if takes_over:
-        optimizer.take_over(optimizers, options)
+        if options.master_weights:
+            apply(When.MASTERS)
+        attach_all(optimizers, options)
         result = arguments.result(given["models"], given["optimizers"])
     for observer in installation.on_initialize:
         observer(models, optimizers, options)
@@ -64,7 +65,7 @@ def set_up(call: Function, _: None, args: Args, kwargs: Kwargs) -> object:
 
 def init(call: Function, _: None, args: Args, kwargs: Kwargs) -> object:
     given = by_name(call, args, kwargs)
-    switching.start(Level(given.get("patch_type", torch.float16), is_o1=True) if given["enabled"] else Level())
+    start_level(Level(given.get("patch_type", torch.float16), is_o1=True) if given["enabled"] else Level())
     if given["enabled"]:
         # apex is about to replace these itself.
         current.level.patches.remember(torch.nn.modules.rnn, "_VF")

@@ -6,10 +6,7 @@ from typing import Any, ContextManager, Iterator
 
 from torch import Tensor
 
-from ..core.base.protocols import Optimizer, Optimizers, Options
-from ..core.torch_patches.applying import apply
-from ..core.torch_patches.rows import When
-from ..core.training import attaching
+from ..core.base.protocols import Optimizer, Optimizers
 from ..core.training.scaling import scale_with, scaled_backward
 from ..patching import Args, Function, Kwargs
 from .apex_modules import amp, amp_state, by_name
@@ -20,16 +17,6 @@ def can_take_over(optimizers: list[Optimizer]) -> bool:
     module = amp("_initialize")
     module.check_optimizers(optimizers)
     return not (hasattr(module, "wrap_fused_adam") and any(isinstance(each, module.FusedAdam) for each in optimizers))
-
-
-def take_over(optimizers: list[Optimizer], options: Options) -> None:
-    if options.master_weights:
-        apply(When.MASTERS)
-    for optimizer in optimizers:
-        # As in apex, masters are made at first use, from the rounded weights.
-        cycle = attaching.attach(optimizer, keeps_masters=bool(options.master_weights), exact=False)
-        if options.cast_model_type and not options.master_weights:
-            attaching.match_state_to_weights(cycle.weights.optimizer)
 
 
 def scale_loss(

@@ -12,10 +12,9 @@ from typing import Any, Iterator
 import torch
 from torch._ops import OpOverload
 
-from ...core.base.compat import AUTOCAST_KEYS, autocast_dtype, autocast_off
+from ...core.base.compat import AUTOCAST_KEYS, RULES, autocast_dtype, autocast_off
 from ...core.base.state import current
 from ...core.casts.policies import Call, policy_of
-from ...core.casts.rule_table import RULES
 from ...patching import Function, Patches
 from ...rules import BACKEND_PREFIXES, Policy, Rule
 

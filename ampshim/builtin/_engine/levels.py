@@ -17,10 +17,9 @@ from ...core.base.imitation import lookup, replace
 from ...core.base.state import Level, Region, current, thread
 from ...core.casts import guards, registry, wrappers
 from ...core.casts.regions import follow_level
-from ...core.torch_patches.applying import apply, in_force
-from ...core.torch_patches.rows import When
+from ...core.torch_patches.applying import When, apply, in_force
 from ...patching import Args, Function, Kwargs, Patches
-from ...rules import Policy, Rule
+from ...rules import Policy
 from . import kernels, registries
 
 # These are the calls of amp.register_*_function, by the owner's id and the name. They outlast a second initialize.
@@ -32,24 +31,14 @@ def level_for(dtype: torch.dtype | None, *, is_o1: bool, on_cpu: bool) -> Level:
     return Level() if dtype is None else Level(dtype, is_o1, on_cpu, devices if is_o1 else ())
 
 
-def _edits() -> registry.Edits:
-    return registry.Edits.between(registries.BASELINE, registry.read(registries.MODULES))
-
-
-def _rules() -> list[Rule]:
-    return _edits().rules_in_force(added=in_force("rules"))
-
-
-def install_kernels(patches: Patches) -> None:
-    kernels.install(_rules(), patches)
-
-
-def install_guards(patches: Patches) -> None:
-    rules = _rules()
+def install_rules(patches: Patches) -> None:
+    edits = registry.Edits.between(registries.BASELINE, registry.read(registries.MODULES))
+    rules = edits.rules_in_force(added=in_force("rules"))
+    kernels.install(rules, patches)
     for rule in (rule for rule in rules if rule.to_host):
         replace(patches, Tensor, rule.name, _widening_on_host(lookup(Tensor, rule.name)))
     guards.install(rule for rule in rules if rule.in_python or rule.sparse)
-    for entry in _edits().inserted:
+    for entry in edits.inserted:
         if callable(lookup(*entry.place())):
             wrappers.register(*entry.place(), registry.LISTS[entry.list])
 

@@ -12,8 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ...core import state_dicts
 from ...core.base.compat import NARROW
-from ...core.torch_patches.applying import apply
-from ...core.torch_patches.rows import When
+from ...core.torch_patches.applying import When, apply
 from ...core.training import masters
 
 

@@ -2,9 +2,18 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from torch import Tensor
 
 from ...core.base.protocols import Group, State
+
+
+def _shared(name: str) -> Any:
+    return property(
+        lambda self: getattr(getattr(self, self._inner), name),
+        lambda self, value: setattr(getattr(self, self._inner), name, value),
+    )
 
 
 class OptimizerWrapper:
@@ -12,25 +21,9 @@ class OptimizerWrapper:
 
     _inner = "optimizer"
 
-    @property
-    def param_groups(self) -> list[Group]:
-        return getattr(self, self._inner).param_groups
-
-    @param_groups.setter
-    def param_groups(self, value: list[Group]) -> None:
-        getattr(self, self._inner).param_groups = value
-
-    @property
-    def state(self) -> dict[Tensor, State]:
-        return getattr(self, self._inner).state
-
-    @state.setter
-    def state(self, value: dict[Tensor, State]) -> None:
-        getattr(self, self._inner).state = value
-
-    @property
-    def defaults(self) -> Group:
-        return getattr(self, self._inner).defaults
+    param_groups: list[Group] = _shared("param_groups")
+    state: dict[Tensor, State] = _shared("state")
+    defaults: Group = _shared("defaults")
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({getattr(self, self._inner)!r})"

@@ -5,8 +5,8 @@ from __future__ import annotations
 from importlib.machinery import ModuleSpec
 from importlib.util import module_from_spec
 
+from ...core.base.compat import RULES
 from ...core.casts import registry
-from ...core.casts.rule_table import RULES
 
 BASELINE = [entry for rule in RULES.values() for entry in registry.entries(rule)]
 

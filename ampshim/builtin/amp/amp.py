@@ -8,7 +8,7 @@ from ...core.base.compat import has_gpu
 from ...core.base.imitation import imitate
 from ...core.base.state import current, installation
 from ...core.casts import wrappers
-from ...core.torch_patches import switching
+from ...core.torch_patches.applying import start_level
 from ...patching import Function
 from ...rules import Policy
 from .._engine import levels
@@ -78,6 +78,6 @@ def init(
     """
     if installation.bfloat16:
         patch_type, loss_scale = torch.bfloat16, 1.0
-    switching.start(levels.level_for(patch_type if enabled else None, is_o1=True, on_cpu=not has_gpu()))
+    start_level(levels.level_for(patch_type if enabled else None, is_o1=True, on_cpu=not has_gpu()))
     _amp_state.handle = handle = AmpHandle(loss_scale, verbose) if enabled else NoOpHandle()
     return handle

@@ -13,9 +13,7 @@ from ...core.base.messages import say, world_size
 from ...core.base.protocols import Optimizer, Optimizers, State
 from ...core.base.state import current, installation
 from ...core.forward import cast_forward, own_forward
-from ...core.torch_patches import switching
-from ...core.torch_patches.applying import apply
-from ...core.torch_patches.rows import When
+from ...core.torch_patches.applying import When, apply, start_level, stop_level
 from ...core.training import attaching, scalers
 from .._engine import levels, registries
 from .._engine import models as weights
@@ -55,7 +53,7 @@ def initialize(
     if not installation.active:
         raise RuntimeError("This apex.amp is ampshim's, and ampshim is not installed. Call ampshim.install() first.")
     if not enabled:
-        switching.stop()
+        stop_level()
         current.verbosity = 1 if verbosity is None else verbosity
         _amp_state.opt_properties, _amp_state.loss_scalers, _amp_state.handle = Properties(), [], NoOpHandle()
         return arguments.result(models, optimizers)
@@ -70,7 +68,7 @@ def initialize(
         "loss_scale": loss_scale,
     }
     options = resolve("O1" if opt_level is None else opt_level, overrides, bfloat16=installation.bfloat16)
-    scalers = _make_scalers(options, num_losses, min_loss_scale, max_loss_scale)
+    loss_scalers = _make_scalers(options, num_losses, min_loss_scale, max_loss_scale)
     model_list, optimizer_list = arguments.model_list(models), attaching.as_list(optimizers)
     for optimizer in optimizer_list:
         if type(optimizer).__name__ == "FP16_Optimizer":
@@ -85,12 +83,12 @@ def initialize(
         cast_model_outputs = torch.bfloat16
 
     current.verbosity = 1 if verbosity is None else verbosity
-    switching.stop()
+    stop_level()
     _prepare(model_list, optimizer_list, options, cast_model_outputs)
     on_cpu = any(device.type == "cpu" for device in devices)
-    switching.start(levels.level_for(dtype, is_o1=options.patch_torch_functions, on_cpu=on_cpu))
+    start_level(levels.level_for(dtype, is_o1=options.patch_torch_functions, on_cpu=on_cpu))
     levels.follow_to_gpu(model_list)
-    _amp_state.opt_properties, _amp_state.loss_scalers = options, scalers
+    _amp_state.opt_properties, _amp_state.loss_scalers = options, loss_scalers
     _amp_state.min_loss_scale, _amp_state.max_loss_scale = min_loss_scale, max_loss_scale
     _amp_state.handle = AmpHandle(options.loss_scale) if current.level.is_o1 else NoOpHandle()
     settings = ", ".join(f"{name}={value}" for name, value in list(options.options.items())[2:] if value is not None)
@@ -133,11 +131,7 @@ def _prepare(
         cast_forward(model, own_forward(model), dtype, outputs or (dtype and torch.float32))
     if options.master_weights:
         apply(When.MASTERS)
-    for optimizer in optimizers:
-        trained = attaching.attach(optimizer, keeps_masters=bool(options.master_weights), exact=True).weights
-        trained.refresh(originals)
-        if dtype is not None and not options.master_weights:
-            attaching.match_state_to_weights(trained.optimizer)
+    attaching.attach_all(optimizers, options, originals)
 
 
 def state_dict(destination: State | None = None) -> State:

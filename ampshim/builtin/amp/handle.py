@@ -11,7 +11,7 @@ from ...core.base.protocols import Optimizer, Optimizers
 from ...core.base.state import current
 from ...core.casts import weight_cache
 from ...core.casts.regions import disable_casts, is_active_flag, uncast
-from ...core.torch_patches import switching
+from ...core.torch_patches.applying import stop_level
 from ...core.training.scaling import scale_with, scaled_backward
 from ._amp_state import _amp_state
 from .scaler import LossScaler
@@ -81,7 +81,7 @@ class AmpHandle(NoOpHandle):
 
     def _deactivate(self) -> None:
         if self._patches is current.level.patches:
-            switching.stop()
+            stop_level()
 
 
 class OptimWrapper:

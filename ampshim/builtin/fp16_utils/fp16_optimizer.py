@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 
 from ...core.base.protocols import Closure, Optimizer, State
-from ...core.torch_patches.applying import apply
-from ...core.torch_patches.rows import When
+from ...core.torch_patches.applying import When, apply
 from ...core.training import attaching, masters
 from ...core.training.cycle import Cycle, Verdict
 from ...core.training.ranks import is_reduced

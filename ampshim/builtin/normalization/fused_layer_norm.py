@@ -151,34 +151,26 @@ class FusedRMSNorm(_Norm):
         return manual_rms_norm(input, self.normalized_shape, self.weight, self.eps)
 
 
-def _require_affine(kwargs: Any) -> None:
-    if not kwargs.pop("elementwise_affine", True):
-        raise RuntimeError("A mixed norm takes its dtype from its weight, so elementwise_affine must be True.")
-    if kwargs:
-        raise TypeError(f"Unexpected arguments: {', '.join(kwargs)}.")
-
-
-class MixedFusedLayerNorm(FusedLayerNorm):
-    """Its output has the dtype of its weight."""
-
+class _MixedNorm(_Norm):
     def __init__(
-        self, normalized_shape: Any, eps: float = 1e-5, *, memory_efficient: bool = False, **kwargs: Any
+        self, normalized_shape: Any, eps: float = 1e-5, *, memory_efficient: bool = False, **kwargs: object
     ) -> None:
-        _require_affine(kwargs)
+        if not kwargs.pop("elementwise_affine", True):
+            raise RuntimeError("A mixed norm takes its dtype from its weight, so elementwise_affine must be True.")
+        if kwargs:
+            raise TypeError(f"Unexpected arguments: {', '.join(kwargs)}.")
         super().__init__(normalized_shape, eps, True, memory_efficient)
+
+
+class MixedFusedLayerNorm(_MixedNorm, FusedLayerNorm):
+    """Its output has the dtype of its weight."""
 
     def forward(self, input: Tensor) -> Tensor:
         return mixed_dtype_fused_layer_norm_affine(input, self.weight, self.bias, self.normalized_shape, self.eps)
 
 
-class MixedFusedRMSNorm(FusedRMSNorm):
+class MixedFusedRMSNorm(_MixedNorm, FusedRMSNorm):
     """Its output has the dtype of its weight."""
-
-    def __init__(
-        self, normalized_shape: Any, eps: float = 1e-5, *, memory_efficient: bool = False, **kwargs: Any
-    ) -> None:
-        _require_affine(kwargs)
-        super().__init__(normalized_shape, eps, True, memory_efficient)
 
     def forward(self, input: Tensor) -> Tensor:
         return mixed_dtype_fused_rms_norm_affine(input, self.weight, self.normalized_shape, self.eps)

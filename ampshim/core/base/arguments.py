@@ -7,7 +7,7 @@ from typing import Any, Collection
 import torch
 
 
-def check_opt_level(level: Any, known: Collection[str]) -> None:
+def check_opt_level(level: object, known: Collection[str]) -> None:
     if isinstance(level, str) and level in known:
         return
     text = str(level).strip()
@@ -17,8 +17,8 @@ def check_opt_level(level: Any, known: Collection[str]) -> None:
     raise RuntimeError(f"Unexpected optimization level {level!r}. {advice or f'Use one of {levels}.'}")
 
 
-def model_list(models: Any) -> list[torch.nn.Module]:
-    found = list(models) if isinstance(models, (list, tuple)) else [models]
+def model_list(models: object) -> list[torch.nn.Module]:
+    found: list[Any] = list(models) if isinstance(models, (list, tuple)) else [models]
     for model in found:
         if not isinstance(model, torch.nn.Module):
             raise TypeError(
@@ -28,6 +28,6 @@ def model_list(models: Any) -> list[torch.nn.Module]:
     return found
 
 
-def result(models: Any, optimizers: Any) -> Any:
+def result(models: object, optimizers: object) -> object:
     """Models and optimizers are changed in place, and returned in the shape in which they came."""
     return models if optimizers is None else (models, optimizers)

@@ -6,10 +6,13 @@ import contextlib
 import functools
 import operator
 import re
+from dataclasses import replace
 from typing import Any, Callable, ContextManager
 
 import torch
 from torch import Tensor
+
+from ... import rules
 
 TORCH = tuple(int(part) for part in re.findall(r"\d+", str(torch.__version__))[:2])
 OLDEST_FOR_BUILTIN = (2, 3)
@@ -19,6 +22,10 @@ FLOATS = NARROW | {torch.float32, torch.float64}
 COMPLEX_HALF = getattr(torch, "complex32", None)
 
 CPU_LACKS_MORE = (2, 0) <= TORCH < (2, 13)
+# This is the cast table as it applies to this version of torch.
+RULES = dict(rules.RULES)
+if CPU_LACKS_MORE:
+    RULES.update({rule.name: replace(RULES.get(rule.name, rule), cpu_lacks=True) for rule in rules.OLDER_CPU_LACKS})
 AUTOCAST_KEYS = {"cuda": "AutocastCUDA", "cpu": "AutocastCPU"}
 HAS_FUNCTION_MODE = TORCH >= (2, 0)
 # Before 1.6, torch.stft and its kind call a read-only class, so there is nothing below them to patch.
@@ -36,15 +43,10 @@ def widen(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.dtype in NARROW else tensor
 
 
-def _never() -> bool:
-    return False
-
-
-is_compiling: Callable[[], bool] = getattr(getattr(torch, "compiler", None), "is_compiling", _never)
-_is_transforming: Callable[[], bool] = getattr(torch._C, "_are_functorch_transforms_active", _never)
-
-
-_is_tracing: Callable[[], Any] = getattr(torch._C, "_is_tracing", torch._C._get_tracing_state)
+# Where torch lacks one of these, `bool` stands in, since it answers False.
+is_compiling: Callable[[], bool] = getattr(getattr(torch, "compiler", None), "is_compiling", bool)
+_is_transforming: Callable[[], bool] = getattr(torch._C, "_are_functorch_transforms_active", bool)
+_is_tracing: Callable[[], object] = getattr(torch._C, "_is_tracing", torch._C._get_tracing_state)
 
 
 def is_capturing() -> bool:
@@ -57,52 +59,37 @@ def in_backward() -> bool:
     return TORCH >= (2, 3) and torch._C._current_graph_task_id() != -1
 
 
-def _autocast_enabled(device: str) -> bool:
-    return bool(getattr(torch, "is_autocast_enabled" if device == "cuda" else "is_autocast_cpu_enabled", _never)())
-
-
-def _set_autocast_enabled(device: str, enabled: bool) -> None:
-    if _autocast_enabled(device) != enabled:
-        getattr(torch, "set_autocast_enabled" if device == "cuda" else "set_autocast_cpu_enabled")(enabled)
-
-
-autocast_enabled: Callable[[str], bool] = torch.is_autocast_enabled if TORCH >= (2, 4) else _autocast_enabled
-set_autocast_enabled: Callable[[str, bool], None] = (
-    torch.set_autocast_enabled if TORCH >= (2, 4) else _set_autocast_enabled
-)
-
-
-def autocast_dtype(device: str) -> torch.dtype:
+def _autocast_function(new: str, cuda: str, cpu: str) -> Callable[..., Any]:
+    """From torch 2.4 on, these take the device type. Before, each device had its own, or no autocast at all."""
     if TORCH >= (2, 4):
-        return torch.get_autocast_dtype(device)
-    return torch.get_autocast_gpu_dtype() if device == "cuda" else torch.get_autocast_cpu_dtype()
+        return getattr(torch, new)
+    return lambda device, *value: getattr(torch, cuda if device == "cuda" else cpu, lambda *_: False)(*value)
 
 
-def set_autocast_dtype(device: str, dtype: torch.dtype) -> None:
-    if TORCH >= (2, 4):
-        torch.set_autocast_dtype(device, dtype)
-    else:
-        (torch.set_autocast_gpu_dtype if device == "cuda" else torch.set_autocast_cpu_dtype)(dtype)
+autocast_enabled = _autocast_function("is_autocast_enabled", "is_autocast_enabled", "is_autocast_cpu_enabled")
+set_autocast_enabled = _autocast_function("set_autocast_enabled", "set_autocast_enabled", "set_autocast_cpu_enabled")
+autocast_dtype = _autocast_function("get_autocast_dtype", "get_autocast_gpu_dtype", "get_autocast_cpu_dtype")
+set_autocast_dtype = _autocast_function("set_autocast_dtype", "set_autocast_gpu_dtype", "set_autocast_cpu_dtype")
 
 
 if TORCH >= (2, 3):
 
     @functools.lru_cache(maxsize=None)
-    def _keys(*names: str) -> Any:
+    def _keys(*names: str) -> torch._C.DispatchKeySet:
         sets = [torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, name)) for name in names]
         return functools.reduce(operator.or_, sets)
 
     _TRACKING = _keys("ADInplaceOrView", "AutogradFunctionality", *AUTOCAST_KEYS.values())
 
 
-def autocast_off(devices: tuple[str, ...]) -> ContextManager[Any]:
+def autocast_off(devices: tuple[str, ...]) -> ContextManager[object]:
     """Stop torch's autocast on some device types. Only torch 2.3 and later is ever given any."""
     if not devices:
         return contextlib.nullcontext()
     return torch._C._ExcludeDispatchKeyGuard(_keys(*map(AUTOCAST_KEYS.__getitem__, devices)))
 
 
-def untracked() -> ContextManager[Any]:
+def untracked() -> ContextManager[object]:
     """Like no_grad, and cheaper for each op. A write inside may or may not raise its tensor's version."""
     return torch._C._ExcludeDispatchKeyGuard(_TRACKING) if TORCH >= (2, 3) else torch.no_grad()
 
@@ -112,28 +99,20 @@ def suits_foreach(tensors: list[Tensor]) -> bool:
     return bool(tensors) and (TORCH >= (2, 8) or max(map(Tensor.numel, tensors)) < _FOREACH_LIMIT)
 
 
-def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
-    if TORCH >= (2, 1) and suits_foreach(targets):
-        torch._foreach_copy_(targets, sources)
-    else:
-        for target, source in zip(targets, sources):
-            target.copy_(source)
+def _foreach(op: str, since: tuple[int, int]) -> Callable[[list[Tensor], list[Tensor] | float], None]:
+    """An in-place op on a list of tensors, with a list of operands or one number. It is one call where torch allows."""
+
+    def run(targets: list[Tensor], other: list[Tensor] | float) -> None:
+        if since <= TORCH and suits_foreach(targets):
+            getattr(torch, f"_foreach_{op}")(targets, other)
+        else:
+            for index, target in enumerate(targets):
+                getattr(target, op)(other[index] if isinstance(other, list) else other)
+
+    return run
 
 
-def add_each(targets: list[Tensor], sources: list[Tensor]) -> None:
-    if TORCH >= (1, 13) and suits_foreach(targets):
-        torch._foreach_add_(targets, sources)
-    else:
-        for target, source in zip(targets, sources):
-            target.add_(source)
-
-
-def multiply_each(tensors: list[Tensor], factor: float) -> None:
-    if TORCH >= (1, 13) and suits_foreach(tensors):
-        torch._foreach_mul_(tensors, factor)
-    else:
-        for tensor in tensors:
-            tensor.mul_(factor)
+copy_each, add_each, multiply_each = _foreach("copy_", (2, 1)), _foreach("add_", (1, 13)), _foreach("mul_", (1, 13))
 
 
 def has_fused_unscale(device: torch.device, dtype: torch.dtype) -> bool:

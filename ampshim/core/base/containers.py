@@ -7,13 +7,16 @@ import copy
 import dataclasses
 import types
 from collections.abc import Mapping, MutableMapping
-from typing import Any, Callable, Iterable
+from typing import Any, Callable, Iterable, TypeVar
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from ...patching import Function
 from .compat import COMPLEX_HALF, FLOATS
+
+Key = TypeVar("Key")
 
 _SEQUENCES = (list, tuple)
 _LEAVES = (type(None), bool, int, float, str, bytes, type, torch.nn.Module)
@@ -49,7 +52,7 @@ def map_arguments(cast: Callable[[Tensor], Tensor], value: Any) -> Any:
     return value
 
 
-def map_nested(cast: Callable[[Any], Any], value: Any) -> Any:
+def map_nested(cast: Function, value: Any) -> Any:
     """Cast whatever a model takes or returns. Containers keep their type, and their identity if nothing changes.
 
     As in apex, `cast` also gets the objects that have a `to` method, such as a custom batch.
@@ -72,10 +75,10 @@ def map_nested(cast: Callable[[Any], Any], value: Any) -> Any:
     return value
 
 
-def tensors_in(value: Any) -> list[Tensor]:
+def tensors_in(value: object) -> list[Tensor]:
     found: list[Tensor] = []
 
-    def collect(item: Any) -> Any:
+    def collect(item: object) -> object:
         if isinstance(item, Tensor):
             found.append(item)
         return item
@@ -84,18 +87,16 @@ def tensors_in(value: Any) -> list[Tensor]:
     return found
 
 
-def _changes(cast: Callable[[Any], Any], items: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
+def _changes(cast: Function, items: Iterable[tuple[Key, object]]) -> dict[Key, object]:
     results = [(key, old, map_nested(cast, old)) for key, old in items]
     return {key: new for key, old, new in results if new is not old}
 
 
-def _map_mapping(cast: Callable[[Any], Any], mapping: Any) -> Any:
+def _map_mapping(cast: Function, mapping: Any) -> object:
     changes = _changes(cast, mapping.items())
     if not changes:
         return mapping
-    if type(mapping) is dict:
-        return {**mapping, **changes}
-    if not isinstance(mapping, MutableMapping):
+    if type(mapping) is dict or not isinstance(mapping, MutableMapping):
         return type(mapping)({**mapping, **changes})
     result = _shallow_copy(mapping)
     for key, new in changes.items():
@@ -105,7 +106,7 @@ def _map_mapping(cast: Callable[[Any], Any], mapping: Any) -> Any:
 
 def _shallow_copy(mapping: Any) -> Any:
     if isinstance(mapping, dict):
-        # Not copy.copy: it calls constructors, and trips over dicts that answer any attribute with KeyError.
+        # copy.copy cannot serve: it calls constructors, and trips over dicts whose __getattr__ raises KeyError.
         base: Any = next(b for b in (collections.OrderedDict, dict) if isinstance(mapping, b))
         result = base.__new__(type(mapping))
         for key, item in base.items(mapping):
@@ -124,7 +125,7 @@ def _shallow_copy(mapping: Any) -> Any:
     return result
 
 
-def _rebuild(original: Any, items: list[Any]) -> Any:
+def _rebuild(original: Any, items: list[object]) -> object:
     kind = type(original)
     if kind in (tuple, list):
         return kind(items)
@@ -143,11 +144,12 @@ def _rebuild(original: Any, items: list[Any]) -> Any:
     return kind(items)
 
 
-def _map_fields(cast: Callable[[Any], Any], record: Any, names: list[str]) -> Any:
+def _map_fields(cast: Function, record: object, names: list[str]) -> object:
     changes = _changes(cast, [(name, getattr(record, name, None)) for name in names])
     if not changes:
         return record
     result = copy.copy(record)
     for name, new in changes.items():
-        object.__setattr__(result, name, new)  # frozen dataclasses too
+        # object's own method writes to a frozen dataclass too.
+        object.__setattr__(result, name, new)
     return result

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Callable, Dict, List, Sequence, Tuple, Union
+from typing import TYPE_CHECKING, Any, Callable, Dict, Sequence, Union
 
 import torch
 from torch import Tensor
 
 if TYPE_CHECKING:
     from typing import Protocol
-else:  # Python 3.7 has no Protocol, and only a type checker needs one.
+else:
+    # Python 3.7 has no Protocol, and only a type checker needs one.
     Protocol = object
 
 # A loss scale is a tensor while it lives on the device.
@@ -17,7 +18,6 @@ Scale = Union[float, Tensor]
 Group = Dict[str, Any]
 State = Dict[str, Any]
 Closure = Callable[[], Any]
-Models = Union[torch.nn.Module, List[torch.nn.Module], Tuple[torch.nn.Module, ...]]
 
 
 class Optimizer(Protocol):

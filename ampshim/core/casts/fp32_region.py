@@ -9,12 +9,11 @@ import torch
 
 from ...patching import Args, Function, Kwargs
 from ...rules import FP32_ONLY, Policy
-from ..base.compat import HAS_FUNCTION_MODE
+from ..base.compat import HAS_FUNCTION_MODE, RULES
 from ..base.state import Region, current, installation, thread
 from . import guards
 from .policies import Call, policy_of
 from .regions import inside
-from .rule_table import RULES
 
 # By a function's name, this has its op's policy, and whether that form of the op is in place.
 _POLICIES = {
@@ -28,18 +27,14 @@ _POLICIES = {
 
 @contextlib.contextmanager
 def fp32() -> Iterator[None]:
-    with inside(Region.FP32, ("cuda", "cpu")), _widening():
+    # Before torch 2 there is no function mode, and guards do its work.
+    if not HAS_FUNCTION_MODE:
+        if not installation.active:
+            raise RuntimeError(f"On torch {torch.__version__}, ampshim.fp32() must come after ampshim.install().")
+        if current.level.patches.claim("guards for fp32()"):
+            guards.install_all(current.level.patches)
+    with inside(Region.FP32, ("cuda", "cpu")), _Widen() if HAS_FUNCTION_MODE else contextlib.nullcontext():
         yield
-
-
-def _widening() -> contextlib.AbstractContextManager[object]:
-    if HAS_FUNCTION_MODE:
-        return _Widen()
-    if not installation.active:
-        raise RuntimeError(f"On torch {torch.__version__}, ampshim.fp32() needs ampshim.install() to be called first.")
-    if current.level.patches.claim("guards for fp32()"):
-        guards.install_all(current.level.patches)
-    return contextlib.nullcontext()
 
 
 if HAS_FUNCTION_MODE:

@@ -16,14 +16,13 @@ import torch.nn.functional as F
 
 from ...patching import Function, Patches
 from ...rules import Policy, Rule
-from ..base.compat import HAS_FUNCTION_MODE, HAS_PATCHABLE_VF, TORCH
+from ..base.compat import HAS_FUNCTION_MODE, HAS_PATCHABLE_VF, RULES, TORCH
 from ..base.containers import has_sparse
 from ..base.imitation import lookup, replace
 from ..base.state import Region, current, thread
 from . import rnn
 from .policies import Call, policy_of
 from .regions import uncast
-from .rule_table import RULES
 
 
 def resolve(root: object, dotted: str) -> tuple[object, str]:
@@ -43,13 +42,10 @@ def install(rules: Iterable[Rule], *, wrapped_by_apex: Container[tuple[int, str]
         for owner, name in _places(rule):
             # Where apex casts already, a guard only has work on a torch whose fp32() has no mode to rely on.
             only_in_fp32 = (id(owner), name) in wrapped_by_apex
-            if (only_in_fp32 and HAS_FUNCTION_MODE) or not patches.claim((id(owner), name)):
-                continue
-            original = lookup(owner, name)
-            wrapper = _guard(rule, original, is_in_place(rule, name), only_in_fp32)
-            replace(patches, owner, name, wrapper)
-            if isinstance(owner, ModuleType):
-                swaps.append((original, wrapper))
+            if not (only_in_fp32 and HAS_FUNCTION_MODE) and patches.claim((id(owner), name)):
+                original = lookup(owner, name)
+                replace(patches, owner, name, _guard(rule, original, is_in_place(rule, name), only_in_fp32))
+                swaps += [(original, lookup(owner, name))] if isinstance(owner, ModuleType) else []
     patches.rebind(swaps)
 
 
@@ -64,9 +60,8 @@ def is_in_place(rule: Rule, name: str) -> bool:
 
 def needs_guard(rule: Rule) -> bool:
     """Whether the rule has work at the current level, beyond what apex's own wrappers do."""
-    if rule.policy is Policy.NATIVE:
-        return False
-    return rule.strict or rule.cpu_lacks or (current.level.is_o1 and rule.added and not rule.from_autocast)
+    at_o1 = current.level.is_o1 and rule.added and not rule.from_autocast
+    return rule.policy is not Policy.NATIVE and (rule.strict or rule.cpu_lacks or at_o1)
 
 
 def _places(rule: Rule) -> Iterator[tuple[object, str]]:
@@ -92,18 +87,15 @@ def _places(rule: Rule) -> Iterator[tuple[object, str]]:
     yield from builtins if below and (TORCH >= (2, 0) or rule.policy is not Policy.ALWAYS_FLOAT) else found
 
 
-def _is_python(function: Function | None) -> bool:
-    if function is None:
-        return False
+def _is_python(function: Function) -> bool:
     innermost = inspect.unwrap(function)
     return inspect.isfunction(innermost) and innermost.__module__.partition(".")[0] == "torch"
 
 
 def _window_fails(function: Function | None) -> bool:
-    if function is None:
-        return False
-    if _is_python(function):  # torch.signal takes float32 and float64 alone
-        return True
+    # The windows of torch.signal are Python functions, which take float32 and float64 alone.
+    if function is None or _is_python(function):
+        return function is not None
     try:
         function(2, dtype=torch.float16)
     except RuntimeError:
@@ -115,9 +107,8 @@ def _guard_library(patches: Patches, rule: Rule, library: ModuleType) -> None:
     owner, name = resolve(library, rule.name.partition(".")[2])
     original = lookup(owner, name)
     if original is not None:
-        wrapper = _guard(rule, original, False, False)
-        replace(patches, owner, name, wrapper)
-        patches.rebind([(original, wrapper)])
+        replace(patches, owner, name, _guard(rule, original, False, False))
+        patches.rebind([(original, lookup(owner, name))])
 
 
 # The cache lets a function that a model took at one initialize still pickle after the next.
@@ -132,9 +123,9 @@ def _guard(rule: Rule, function: Function, in_place: bool, only_in_fp32: bool) -
         if not may_act(args, kwargs):
             return function(*args, **kwargs)
         level, region = current.level, thread.region
-        if region is not Region.FP32:
-            if only_in_fp32 or level.dtype is None or (level.is_o1 and region is Region.UNCAST):
-                return function(*args, **kwargs)
+        is_off = only_in_fp32 or level.dtype is None or (level.is_o1 and region is Region.UNCAST)
+        if is_off and region is not Region.FP32:
+            return function(*args, **kwargs)
         o1_dtype = level.dtype if level.is_o1 and casts_at_o1 and region is Region.NORMAL else None
         call = Call(function, args, kwargs, o1_dtype, in_place)
         # O1 would narrow the products inside these ops again.

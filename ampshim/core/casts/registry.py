@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, Iterator, Mapping, NamedTuple
+from typing import Iterator, Mapping, NamedTuple
 
 import torch
 import torch.nn.functional as F
 
 from ...rules import Policy, Rule
+from ..base.compat import RULES
 from ..base.imitation import lookup
 from .guards import resolve
-from .rule_table import RULES
 
-OWNERS: dict[str, Any] = {"torch_overrides": torch, "tensor_overrides": torch.Tensor, "functional_overrides": F}
+OWNERS: dict[str, object] = {"torch_overrides": torch, "tensor_overrides": torch.Tensor, "functional_overrides": F}
 LISTS = {
     "FP16_FUNCS": Policy.HALF,
     "FP32_FUNCS": Policy.FLOAT,
@@ -27,7 +27,7 @@ class Entry(NamedTuple):
     list: str
     name: str
 
-    def place(self) -> tuple[Any, str]:
+    def place(self) -> tuple[object, str]:
         return resolve(OWNERS[self.module], self.name)
 
 
@@ -47,7 +47,7 @@ def entries(rule: Rule) -> Iterator[Entry]:
             yield entry
 
 
-def read(modules: Mapping[str, Any]) -> list[Entry]:
+def read(modules: Mapping[str, object]) -> list[Entry]:
     return [
         Entry(module, listed, name)
         for module in OWNERS

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Any, Iterator, Sequence
+from typing import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from ...patching import Args
 from ...rules import Policy, Rule
-from ..base.compat import FLOATS, TORCH, is_capturing
+from ..base.compat import FLOATS, RULES, TORCH, is_capturing
 from ..base.containers import map_arguments
 from ..base.state import current
 from . import weight_cache
-from .rule_table import RULES
 
 
 def weights_index(rule: Rule, args: Args) -> int:
@@ -22,7 +21,7 @@ def weights_index(rule: Rule, args: Args) -> int:
     return 3 if packed else 2
 
 
-def cast_arguments(rule: Rule, args: Args, dtype: torch.dtype) -> list[Any]:
+def cast_arguments(rule: Rule, args: Args, dtype: torch.dtype) -> list[object]:
     def cast(tensor: Tensor) -> Tensor:
         if tensor.dtype is dtype or tensor.dtype not in FLOATS:
             return tensor
@@ -45,7 +44,8 @@ def cast_flat(weights: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
     position, end = {}, 0
     for weight in sorted(weights, key=lambda weight: int(weight.storage_offset())):
         start = int(weight.storage_offset())
-        if start < end:  # tied or overlapping: no layout of cuDNN's
+        # Weights that are tied or overlap are in no layout of cuDNN's.
+        if start < end:
             return [weight.to(dtype) for weight in weights]
         if start > end:
             pieces.append(weight.new_zeros(start - end))

@@ -10,7 +10,7 @@ from torch.nn import Parameter
 
 from ...patching import Args, Function, Kwargs
 from ...rules import Policy, Rule
-from ..base.compat import FLOATS, NARROW
+from ..base.compat import FLOATS, NARROW, RULES
 from ..base.containers import float_dtypes, has_sparse
 from ..base.imitation import lookup, replace
 from ..base.state import Region, current, thread
@@ -18,7 +18,6 @@ from . import weight_cache
 from .policies import Call, policy_of
 from .policies.floats import asks_for_dtype
 from .regions import uncast
-from .rule_table import RULES
 from .weight_cache import cast_weight, convert
 
 _NORMAL, _FLOAT32 = Region.NORMAL, torch.float32
@@ -74,7 +73,7 @@ def to_dtype(
             arguments.append(arg)
         return function(*arguments, **kwargs)
 
-    # See `Patches.set`.
+    # Undo empties this list if it cannot take the wrapper out, because another library has wrapped it.
     vars(wrapper)["live"] = live
     return wrapper
 
@@ -101,8 +100,7 @@ def _on_gpu(args: Args, kwargs: Kwargs) -> bool:
 def for_policy(function: Function, policy: Policy, *, torch_op: bool = False) -> Function:
     if policy is Policy.PROMOTE:
         return to_widest(function)
-    half = policy is Policy.HALF
-    return to_dtype(function, None if half else torch.float32, torch_op=torch_op)
+    return to_dtype(function, None if policy is Policy.HALF else torch.float32, torch_op=torch_op)
 
 
 def register(owner: object, name: str, policy: Policy) -> None:

@@ -1,4 +1,4 @@
-"""Making the patches that the table lists."""
+"""Making the patches that the table lists, at their moments, and putting a level in force."""
 
 from __future__ import annotations
 
@@ -10,9 +10,28 @@ from typing import Any, Iterator
 
 from ...patching import Function, Patches, Wrapper
 from ..base.imitation import imitate, lookup
-from ..base.state import installation
+from ..base.state import Level, current, installation
+from ..casts import weight_cache
+from ..casts.regions import follow_level
 from .rows import Fix, How, Patch, When
 from .table import TABLE
+
+
+def start_level(level: Level) -> None:
+    """End the level in force, with all of its patches, and start this one. Both engines do it through here."""
+    ended, current.level = current.level, level
+    ended.patches.undo()
+    weight_cache.clear()
+    if level.dtype is not None:
+        if level.is_o1:
+            apply(When.FIRST_O1)
+        apply(When.O1 if level.is_o1 else When.O2_O3, level.patches)
+        apply(When.ANY_LEVEL, level.patches)
+    follow_level()
+
+
+def stop_level() -> None:
+    start_level(Level())
 
 
 def apply(when: When, patches: Patches = installation.patches, *subject: object) -> None:
@@ -23,14 +42,11 @@ def apply(when: When, patches: Patches = installation.patches, *subject: object)
 
 
 def apply_fix(fix: Fix, when: When, patches: Patches, *subject: object) -> None:
-    swaps = []
-    for patch in fix.patches:
-        if patch.when is when and patch.only in (None, installation.engine) and holds(patch.needed):
-            if patch.on_import:
-                patches.when_imported(patch.module, functools.partial(_make_now, patch, patches))
-            else:
-                swaps += _make(patch, patches, subject)
-    patches.rebind(swaps)
+    due = [patch for patch in fix.patches if patch.when is when and patch.only in (None, installation.engine)]
+    due = [patch for patch in due if holds(patch.needed)]
+    _make([patch for patch in due if not patch.on_import], patches, subject)
+    for patch in (patch for patch in due if patch.on_import):
+        patches.when_imported(patch.module, functools.partial(_make, [patch], patches, subject))
 
 
 def in_force(fix: str) -> bool:
@@ -57,33 +73,30 @@ def places(patch: Patch) -> Iterator[tuple[object, str]]:
                 break
 
 
-def _make_now(patch: Patch, patches: Patches, module: object) -> None:
-    patches.rebind(_make(patch, patches, ()))
-
-
-def _make(patch: Patch, patches: Patches, subject: tuple[object, ...]) -> list[tuple[object, object]]:
-    """Returns the old and the new object for each of apex's functions, which a script may have imported by name."""
-    code = functools.partial(_find(patch.by), *subject) if subject else _find(patch.by)
-    if patch.how is How.CUSTOM:
-        code(patches)
-        return []
-    found = [(owner, name, getattr(owner, name, None)) for owner, name in places(patch)]
-    if not found and not patch.optional:
-        raise RuntimeError(
-            f"ampshim must patch {patch.target}, which is not in this version of {patch.package}. "
-            f"Upgrade ampshim, or use an earlier {patch.package}."
-        )
-    for owner, name, original in found:
-        if patch.how is How.WRAPT:
-            patches.wrap(owner, name, code)
-        elif patch.how is How.PLAIN:
-            _wrap_plainly(patches, owner, name, code)
-        elif patch.how is How.BODY:
-            patches.replace_generator(original, code)
-        else:
-            patches.set(owner, name, code(original) if callable(code) else code)
-    shared = patch.package == "apex" and patch.how in (How.WRAPT, How.PLAIN)
-    return [(original, getattr(owner, name)) for owner, name, original in found if shared and inspect.ismodule(owner)]
+def _make(rows: list[Patch], patches: Patches, subject: tuple[object, ...], module: object = None) -> None:
+    swaps = []
+    for patch in rows:
+        code = functools.partial(_find(patch.by), *subject) if subject else _find(patch.by)
+        found = [] if patch.how is How.CUSTOM else list(places(patch))
+        if patch.how is How.CUSTOM:
+            code(patches)
+        elif not found and not patch.optional:
+            raise RuntimeError(
+                f"ampshim must patch {patch.target}, which is not in this version of {patch.package}. "
+                f"Upgrade ampshim, or use an earlier {patch.package}."
+            )
+        for owner, name in found:
+            original = lookup(owner, name)
+            if patch.how is How.BODY:
+                patches.replace_generator(original, code)
+            elif patch.how is How.VALUE:
+                patches.set(owner, name, code(original) if callable(code) else code)
+            else:
+                (Patches.wrap if patch.how is How.WRAPT else _wrap_plainly)(patches, owner, name, code)
+                # A script may already have imported one of apex's functions by name.
+                if patch.package == "apex" and inspect.ismodule(owner):
+                    swaps.append((original, lookup(owner, name)))
+    patches.rebind(swaps)
 
 
 def _wrap_plainly(patches: Patches, owner: object, name: str, wrapper: Wrapper) -> None:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 import types
-from typing import Any, Callable
+from typing import Any, Callable, Mapping
 
 import torch
+from torch import Tensor
 
 from ...patching import Function
 from ..base.compat import TORCH
-from ..base.protocols import Group, Optimizer, Optimizers, State
+from ..base.protocols import Group, Optimizer, Optimizers, Options, State
 from . import masters
 from .cycle import Cycle
 from .stash import Stash
@@ -61,6 +62,20 @@ def attach(optimizer: Optimizer, *, keeps_masters: bool, exact: bool, adopting: 
     return stash.cycle
 
 
+def attach_all(optimizers: list[Optimizer], options: Options, originals: Mapping[int, Tensor] | None = None) -> None:
+    """`amp.initialize`'s work. With the `originals` of `Weights.refresh`, exact masters are made at once.
+
+    Without them, masters are made as apex makes them: at first use, from the rounded weights.
+    """
+    for optimizer in optimizers:
+        weights = attach(optimizer, keeps_masters=bool(options.master_weights), exact=originals is not None).weights
+        if originals is not None:
+            weights.refresh(originals)
+        # Without masters, state from before the model was cast must take the weights' new dtype.
+        if options.cast_model_type and not options.master_weights and getattr(weights.optimizer, "state", None):
+            weights.optimizer.load_state_dict(weights.optimizer.state_dict())
+
+
 def adopt(optimizers: Optimizers, *, keeps_masters: bool, exact: bool) -> list[Cycle]:
     """The cycles of the optimizers that `scale_loss` was given, which `initialize` may never have seen."""
     known = cycle_of(optimizers)
@@ -82,12 +97,6 @@ def _unwrap(optimizer: Optimizer) -> list[Optimizer]:
             if shares_groups and not any(value is seen for seen in chain):
                 chain.append(value)
     return chain
-
-
-def match_state_to_weights(optimizer: Optimizer) -> None:
-    """Without masters, state from before the model was cast must take the weights' new dtype."""
-    if getattr(optimizer, "state", None):
-        optimizer.load_state_dict(optimizer.state_dict())
 
 
 def _replace_methods(optimizer: Optimizer, stash: Stash) -> None:
@@ -151,7 +160,7 @@ def _add_param_group(cycle: Cycle, original: Function, param_group: Group) -> An
     cycle.weights.refresh()
     params = param_group.get("params") if isinstance(param_group, dict) else None
     if params is not None and not isinstance(params, set):
-        param_group["params"] = params = [params] if isinstance(params, torch.Tensor) else list(params)
+        param_group["params"] = params = [params] if isinstance(params, Tensor) else list(params)
         # torch's own check compares with the masters, and would miss these.
         mastered = {id(master.param) for master in cycle.weights.masters}
         if any(id(param[1] if isinstance(param, tuple) else param) in mastered for param in params):

@@ -33,7 +33,7 @@ class Master:
 
     def __init__(self, param: Tensor, value: Tensor, exact: bool) -> None:
         self.param, self.value = param, value
-        # Checkpoints carry the master's full precision. apex's carry the rounded weight.
+        # An exact master's full precision goes into the model's checkpoints. Those of apex hold the rounded weight.
         self.exact = exact
         self.version = param._version
         # Collectives do not raise the version either, and ranks often broadcast weights before the first step.
@@ -44,7 +44,7 @@ class Master:
         self.owners: weakref.WeakSet[object] = weakref.WeakSet()
         self.shared = False
         self.layout = _layout(value)
-        # Its gradient has been added to since the last step.
+        # This says whether a pass has added to the master's gradient since the last step.
         self.has_new_grad = False
         _by_param[id(param)] = self
 
@@ -102,11 +102,7 @@ def find(param: Tensor) -> Master | None:
 
 def obtain(param: Tensor, exact: bool, value: Tensor | None = None) -> Master:
     """The weight's master, which all of its optimizers share. A new one starts from `value`, or from the weight."""
-    existing = find(param)
-    if existing is not None:
-        return existing
-    value = raw_data(param).float() if value is None else value
-    return Master(param, value.requires_grad_(), exact)
+    return find(param) or Master(param, (raw_data(param).float() if value is None else value).requires_grad_(), exact)
 
 
 def catch_up(masters: Sequence[Master]) -> None:

@@ -128,8 +128,7 @@ class MovableScale:
         # Release 0.1 pickled a scale that was on the device as tensors.
         if state.get("device_scale") is not None:
             vars(self).update(_loss_scale=float(state["device_scale"]), _unskipped=int(state["_clean"]))
-        vars(self).update(state)
-        vars(self).pop("device_scale", None)
+        vars(self).update({name: value for name, value in state.items() if name != "device_scale"})
 
 
 def save(amp_state: AmpState, destination: State | None) -> State:

@@ -47,7 +47,7 @@ def unscale(grads: Iterable[Tensor | None], scale: Scale, check: OverflowCheck |
             torch._amp_foreach_non_finite_check_and_unscale_(group, check.flag(device), inverse)
             continue
         if check is not None:
-            # Times zero, a finite number gives 0, and any other NaN.
+            # A finite number times zero is 0, and an infinity or a NaN times zero is NaN.
             totals = [(grad.float() if dtype is torch.float16 else grad).mul(0).sum().float() for grad in group]
             check.flag(device).add_(torch.isnan(torch.stack(totals).sum()).float())
         multiply_each(group, 1 / float(scale))

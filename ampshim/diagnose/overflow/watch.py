@@ -15,8 +15,7 @@ from ...core.base.compat import is_capturing
 from ...core.base.containers import tensors_in
 from ...core.base.protocols import LossScale
 from ...core.base.state import current
-from ...core.torch_patches.applying import apply
-from ...core.torch_patches.rows import When
+from ...core.torch_patches.applying import When, apply
 from ...patching import Args, Function, Kwargs, Patches
 
 

@@ -10,8 +10,7 @@ import torch
 from torch.nn.modules import module as hooks
 
 from ...core.base.containers import tensors_in
-from ...core.torch_patches.applying import apply
-from ...core.torch_patches.rows import When
+from ...core.torch_patches.applying import When, apply
 from ...patching import Args, Function, Kwargs, Patches
 from .counting import Op, OpCounter, synchronize
 
