@@ -7,6 +7,8 @@ from pathlib import Path
 from ampshim.cli import rules_command
 from benchmarks import output
 
+from . import patches_page
+
 ROOT = Path(__file__).resolve().parents[1]
 
 
@@ -18,5 +20,6 @@ def fill(name: str, text: str) -> None:
 
 if __name__ == "__main__":
     fill("rules.md", rules_command.markdown())
+    fill("patches.md", patches_page.markdown())
     runs = [json.loads(path.read_text()) for path in sorted((ROOT / "benchmarks/results").glob("*.json"))]
     fill("speed.md", "\n\n".join(map(output.markdown, runs)))

@@ -1,36 +1,37 @@
 """Every private name of torch's that ampshim uses, so that a new torch fails here first."""
 
 import ast
+import importlib
 import pkgutil
+import re
 
 import pytest
 import torch
 
+from ampshim.core.torch_patches import applying
+from ampshim.core.torch_patches.rows import When
+from ampshim.core.torch_patches.table import TABLE
+
 from ..support.kit import needs_torch
 from ..support.process import ROOT
 
+PATCHED = [patch for fix in TABLE for patch in fix.patches if patch.is_private]
+# These are only called or read.
 PRIVATE = """
-    torch._VF torch._amp_foreach_non_finite_check_and_unscale_ torch._amp_update_scale_
-    torch._foreach_add torch._foreach_add_ torch._foreach_addcdiv_ torch._foreach_addcmul_ torch._foreach_copy_
-    torch._foreach_div torch._foreach_div_ torch._foreach_mul_ torch._foreach_norm torch._foreach_sqrt
-    torch._foreach_sqrt_
-    torch._C._nn torch._C._ExcludeDispatchKeyGuard torch._C._are_functorch_transforms_active
+    torch.Tensor._base torch.Tensor._values torch.Tensor._version torch._C.DispatchKey.ADInplaceOrView
+    torch._C.DispatchKey.AutocastCPU torch._C.DispatchKey.AutocastCUDA torch._C.DispatchKey.AutogradFunctionality
+    torch._C.DispatchKeySet torch._C.ScriptModule._has_method torch._C._ExcludeDispatchKeyGuard
+    torch._C._are_functorch_transforms_active torch._C._current_graph_task_id
     torch._C._dispatch_get_registrations_for_dispatch_key torch._C._dispatch_has_kernel torch._C._get_tracing_state
-    torch._C._is_tracing torch._C.DispatchKeySet torch._C.DispatchKey.ADInplaceOrView
-    torch._C.DispatchKey.AutogradFunctionality torch._C.DispatchKey.AutocastCPU torch._C.DispatchKey.AutocastCUDA
-    torch._C.ScriptModule._has_method torch.Tensor._base torch.Tensor._values torch.Tensor._version
-    torch.autograd._engine_run_backward torch.autograd.Variable._execution_engine.queue_callback
-    torch.autograd.function.BackwardCFunction.apply torch.cuda._device_count_nvml
-    torch.jit._builtins._get_builtin_table torch.jit._recursive.create_script_module torch.library.Library._destroy
-    torch._C._current_graph_task_id torch.nn.modules._functions.SyncBatchNorm torch.nn.Module._apply
-    torch.nn.Module._get_backward_hooks torch.nn.Module._load_from_state_dict
-    torch.nn.Module._register_state_dict_hook torch.nn.Module._replicate_for_data_parallel
+    torch._C._is_tracing torch._C._nn torch._VF torch._amp_foreach_non_finite_check_and_unscale_
+    torch._amp_update_scale_ torch._foreach_add torch._foreach_add_ torch._foreach_addcdiv_ torch._foreach_addcmul_
+    torch._foreach_copy_ torch._foreach_div torch._foreach_div_ torch._foreach_mul_ torch._foreach_norm
+    torch._foreach_sqrt torch._foreach_sqrt_ torch._ops.OpOverload
+    torch.autograd.Variable._execution_engine.queue_callback torch.cuda._device_count_nvml
+    torch.jit._builtins._get_builtin_table torch.library.Library._destroy torch.nn.Module._register_state_dict_hook
     torch.nn.SyncBatchNorm._check_input_dim torch.nn.SyncBatchNorm._check_non_zero_input_channels
-    torch.nn.modules.batchnorm._BatchNorm torch.nn.modules.conv._ConvNd
-    torch.nn.modules.rnn._VF torch.nn.modules.rnn._rnn_impls torch.nn.parallel.DistributedDataParallel._pre_forward
-    torch.utils._python_dispatch.TorchDispatchMode torch.utils.checkpoint._checkpoint_without_reentrant_generator
-    torch.utils.data._utils.fetch._IterableDatasetFetcher.fetch torch.utils.data._utils.fetch._MapDatasetFetcher.fetch
-    torch.utils.data.dataloader._BaseDataLoaderIter
+    torch.nn.modules._functions.SyncBatchNorm torch.nn.modules.batchnorm._BatchNorm torch.nn.modules.conv._ConvNd
+    torch.utils._python_dispatch.TorchDispatchMode
 """.split()
 ON_INSTANCES = {
     "_buffers _flat_weights _parameters _state_dict_hooks": lambda: torch.nn.GRU(1, 1),
@@ -38,12 +39,12 @@ ON_INSTANCES = {
     "_c": lambda: torch.jit.script(torch.nn.ReLU()),
 }
 # Of other versions of torch. The code looks before it uses them.
-HISTORIC = "_checkpoint_without_reentrant _checkpoint_without_reentrant_generator_impl _six _step_count"
+HISTORIC = "_step_count"
 # Set for schedulers, which test_optimizers.py covers.
 WRITTEN = "_opt_called"
-APEX = "_DECORATOR_HANDLE _USER_CAST_REGISTRY _USER_PROMOTE_REGISTRY _all_wrappers _amp_stash _initialize"
+APEX = "_DECORATOR_HANDLE _USER_CAST_REGISTRY _USER_PROMOTE_REGISTRY _all_wrappers _amp_stash _disable_allreduce"
 PYTHON_AND_WRAPT = """
-    _WorkItem _args_from_interpreter_flags _bootstrap_inner _getframe _make _GeneratorContextManager _DummyThread
+    _args_from_interpreter_flags _getframe _make _GeneratorContextManager _DummyThread
     _post_import_hooks _post_import_hooks_init"""
 LOOKUPS = ("getattr", "hasattr", "wrap", "set", "remember")
 
@@ -52,6 +53,18 @@ LOOKUPS = ("getattr", "hasattr", "wrap", "set", "remember")
 @pytest.mark.parametrize("name", PRIVATE)
 def test_the_name_exists(name):
     assert pkgutil.resolve_name(name) is not None
+
+
+@needs_torch(2, 3)
+@pytest.mark.parametrize(
+    "patch",
+    [patch for patch in PATCHED if patch.package != "apex" and patch.needed and patch.when is not When.IMPORT],
+    ids=lambda patch: patch.target,
+)
+def test_the_target_of_a_patch_exists(patch):
+    """An optional one too: it may be absent from old torch, but a new one that lacks it needs another patch."""
+    importlib.import_module(patch.module)
+    assert list(applying.places(patch))
 
 
 @needs_torch(2, 3)
@@ -76,4 +89,5 @@ def test_the_lists_are_complete():
         elif isinstance(node, ast.Call) and getattr(node.func, "attr", getattr(node.func, "id", "")) in LOOKUPS:
             used.update(ast.literal_eval(arg) for arg in node.args[1:2] if type(arg).__name__ in ("Constant", "Str"))
     listed = " ".join([*PRIVATE, *ON_INSTANCES, HISTORIC, WRITTEN, APEX, PYTHON_AND_WRAPT]).replace(".", " ").split()
+    listed += re.findall(r"\w+", " ".join(patch.target for patch in PATCHED))
     assert {name for name in used - own - set(listed) if name.startswith("_") and not name.endswith("__")} == set()

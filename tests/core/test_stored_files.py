@@ -113,7 +113,6 @@ def test_a_pickled_optimizer_of_fp16_utils_trains_on(amp):
     assert optimizer.loss_scale == 4096
 
 
-@pytest.mark.xfail(strict=True, reason="the optimizer inside opens without the step that skips, and takes the NaNs")
 def test_a_pickled_optimizer_of_fp16_utils_skips_an_overflow(amp):
     saved = load("pickled-fp16-utils-0.1.pt", weights_only=False)
     net, optimizer = saved["model"], saved["optimizer"]

@@ -6,6 +6,7 @@ import re
 import pytest
 
 from ampshim.cli import rules_command
+from scripts import patches_page
 
 from ..support.kit import builtin_only, needs_torch
 from ..support.process import ROOT, run_code
@@ -37,6 +38,10 @@ def test_a_pages_examples_run_in_order(page, tmp_path):
 
 def test_the_rules_page_is_the_table():
     assert generated("rules.md") == rules_command.markdown(), "run python -m scripts.update_docs"
+
+
+def test_the_patches_page_is_the_table():
+    assert generated("patches.md") == patches_page.markdown(), "run python -m scripts.update_docs"
 
 
 @needs_torch(2, 3)

@@ -1,4 +1,4 @@
-"""stft, dot, einsum, disable_casts and RNNs on unpatched apex, and the cure of each. These run on every torch from 1.1 on."""
+"""stft, dot, einsum, disable_casts and RNNs: each failure on stock apex, and its cure, on every torch from 1.1 on."""
 
 import json
 import warnings
