@@ -60,7 +60,7 @@ class Mlp(Task):
 
 
 class Conv(Task):
-    """The reported generative model: conv1d, batch norm and linear layers."""
+    """A generative model of conv1d, batch norm and linear layers."""
 
     def __init__(self, setting: Setting, aligned: bool, large: bool) -> None:
         super().__init__(setting)
