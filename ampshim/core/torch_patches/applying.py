@@ -6,6 +6,7 @@ import functools
 import inspect
 import sys
 from importlib import import_module
+from types import FunctionType
 from typing import Any, Iterator
 
 from ...patching import Function, Patches, Wrapper
@@ -102,14 +103,16 @@ def _make(rows: list[Patch], patches: Patches, subject: tuple[object, ...], modu
 def _wrap_plainly(patches: Patches, owner: object, name: str, wrapper: Wrapper) -> None:
     original: Function = getattr(owner, name)
     is_static, live = isinstance(inspect.getattr_static(owner, name), staticmethod), [True]
-    is_method = isinstance(owner, type) and not is_static
+    is_method, bind = isinstance(owner, type) and not is_static, functools.partial
 
     def plain(*args: Any, **kwargs: Any) -> Any:
         if not live:
             return original(*args, **kwargs)
         if is_method:
-            return wrapper(functools.partial(original, args[0]), args[0], args[1:], kwargs)
+            return wrapper(bind(original, args[0]), args[0], args[1:], kwargs)
         return wrapper(original, None, args, kwargs)
 
-    imitate(plain, original)
-    patches.set(owner, name, staticmethod(plain) if is_static else plain, live)
+    # TorchScript compiles the original's source, and looks the names in it up among this function's globals.
+    namespace = getattr(inspect.unwrap(original), "__globals__", {})
+    new = imitate(FunctionType(plain.__code__, namespace, name, None, plain.__closure__), original)
+    patches.set(owner, name, staticmethod(new) if is_static else new, live)
