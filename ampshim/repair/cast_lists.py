@@ -14,6 +14,7 @@ from ..patching import Function, Patches
 from ..rules import Policy
 from .apex_modules import amp
 
+_NEW_LIST = ("functional_overrides", "CASTS")
 # These are the entries that ampshim added to apex's lists, and all that the lists held then.
 _entered: list[Entry] = []
 _baseline: list[Entry] = []
@@ -27,7 +28,7 @@ def init(start_o1: Function) -> object:
     """Let apex wrap the ops of its own rules, and put guards on the others. Returns apex's handle."""
     edits = registry.Edits.between(_baseline, registry.read(_modules()))
     # apex would cast every call of a listed op, and knows neither dotted names nor CASTS for torch.nn.functional.
-    foreign = [entry for entry in edits.inserted if "." in entry.name or _is_new_list(entry)]
+    foreign = [entry for entry in edits.inserted if "." in entry.name or entry[:2] == _NEW_LIST]
     with _hidden(_modules(), [*_entered, *foreign]):
         handle = start_o1()
     if current.level.is_o1:
@@ -51,10 +52,6 @@ def enter(patches: Patches) -> None:
     for entry in _entered:
         patches.append(getattr(modules[entry.module], entry.list), entry.name)
     _baseline[:] = registry.read(modules)
-
-
-def _is_new_list(entry: Entry) -> bool:
-    return (entry.module, entry.list) == ("functional_overrides", "CASTS")
 
 
 @contextlib.contextmanager

@@ -53,9 +53,9 @@ def set_up(call: Function, _: None, args: Args, kwargs: Kwargs) -> object:
     if in_force("model"):
         for each, forward in zip(models, forwards):
             model.repair(each, forward, options.cast_model_type or None, given["cast_model_outputs"])
+    if options.master_weights and in_force("optimizer"):
+        apply(When.MASTERS)
     if takes_over:
-        if options.master_weights:
-            apply(When.MASTERS)
         attach_all(optimizers, options)
         result = arguments.result(given["models"], given["optimizers"])
     for observer in installation.on_initialize:

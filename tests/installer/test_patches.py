@@ -127,6 +127,7 @@ def test_uninstall_keeps_a_later_patch_and_switches_its_own_off_beneath(install,
     assert calls == ["zero_grad", "dot"] and master.grad.abs().sum() > 0
 
 
+@needs_torch(2, 3)
 @apex_only
 def test_a_covered_wrapper_of_o1_casts_nothing_at_the_next_level(amp, monkeypatch):
     monkeypatch.setattr(torch, "exp", torch.exp)
