@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from . import moved  # noqa: F401
 from .installer.installation import install, status, uninstall
 from .installer.report import Status
 

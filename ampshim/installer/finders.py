@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 
-_SUPPLIED = "it supplies apex.amp, fp16_utils, multi_tensor_apply, normalization, optimizers and parallel"
+_SUPPLIED = "its fix `modules` covers only fp16_utils, multi_tensor_apply, normalization, optimizers and parallel"
 _ADVICE = {
     "amp_C": "use torch's _foreach ops, or apex.optimizers, which needs no compiled extension here",
     "apex_C": "use torch._utils._flatten_dense_tensors",

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import functools
 import os
+from typing import Any
 
 import torch
 
 from ..core.base import arguments
 from ..core.base.compat import NARROW
-from ..core.base.imitation import replace
+from ..core.base.imitation import lookup, replace
 from ..core.base.protocols import Options
 from ..core.base.state import Level, current, installation
 from ..core.forward import own_forward
@@ -84,4 +85,16 @@ def set_func_save(call: Function, _: None, args: Args, kwargs: Kwargs) -> None:
     """apex's own undo goes in the wrong order, and turns inherited attributes into own ones."""
     handle, owner, name, wrapper = args
     handle._all_wrappers.append((owner, name, wrapper))
-    replace(current.level.patches, owner, name, wrapper)
+    replace(current.level.patches, owner, name, _switchable(wrapper, lookup(owner, name)))
+
+
+def _switchable(wrapper: Function, original: Function) -> Function:
+    """Where a fix is skipped, the wrapper is apex's own, which would go on casting beneath another library's."""
+    if not getattr(wrapper, "__globals__", {}).get("__name__", "").startswith("apex."):
+        return wrapper
+
+    def switch(*args: Any, **kwargs: Any) -> Any:
+        return (wrapper if live else original)(*args, **kwargs)
+
+    vars(switch)["live"] = live = [True]
+    return switch

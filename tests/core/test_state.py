@@ -1,13 +1,17 @@
 """amp's own state: options, repeated initialize, threads, loaders and checkpoints."""
 
 import concurrent.futures
+import copy
 import gc
+import pickle
 import threading
 import weakref
 
 import pytest
 import torch
 from torch import nn
+
+import ampshim
 
 from ..support.kit import back, builtin_only, close, initialize, levels, needs_torch, ones, scale, sgd, train
 
@@ -183,3 +187,20 @@ def test_the_old_optimizer_wrapper_has_a_scale_for_each_loss(amp):
         with optimizer.scale_loss(net(ones()).float().sum() * factor) as scaled:
             scaled.backward()
     assert close(net.bias.grad, 0.75) and optimizer.param_groups[0]["lr"] == 0.1
+
+
+@builtin_only
+def test_the_old_handle_can_be_copied_with_a_model(amp):
+    handle = amp.init()
+    twins = copy.deepcopy(handle), pickle.loads(pickle.dumps(handle))
+    assert all(twin.is_active() for twin in twins)
+    initialize(amp, "O1")
+    assert not any(twin.is_active() for twin in twins)
+
+
+def test_a_pools_thread_keeps_no_casts_after_uninstall(install):
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        initialize(install(), "O1")
+        assert pool.submit(product_dtype).result() == torch.half
+        ampshim.uninstall()
+        assert pool.submit(product_dtype).result() == torch.float

@@ -1,5 +1,7 @@
 """Files that release 0.1 wrote, which every later release must open. Never regenerate them."""
 
+import pickle
+
 import pytest
 import torch
 from torch import nn
@@ -119,3 +121,13 @@ def test_a_pickled_optimizer_of_fp16_utils_skips_an_overflow(amp):
     optimizer.backward(net(ones()).sum() * float("inf"))
     optimizer.step()
     assert close(net(ones()), torch.tensor(ADAM[0]), 3e-3) and optimizer.loss_scale == 1024
+
+
+@pytest.mark.parametrize(
+    "name",
+    """core.regions:disable_casts installation:install installation:status installation:uninstall report:Status
+    diagnose.verdicts:Explanation diagnose.verdicts:Cause diagnose.shapes:Misfit""".split(),
+)
+def test_a_public_object_is_found_where_release_0_1_pickled_it(name):
+    module, attribute = name.split(":")
+    assert pickle.loads(f"campshim.{module}\n{attribute}\n.".encode()).__name__ == attribute

@@ -129,13 +129,17 @@ def test_uninstall_keeps_a_later_patch_and_switches_its_own_off_beneath(install,
 
 @needs_torch(2, 3)
 @apex_only
-def test_a_covered_wrapper_of_o1_casts_nothing_at_the_next_level(amp, monkeypatch):
+@pytest.mark.parametrize("skip", [(), "wrappers"])
+def test_a_covered_wrapper_of_o1_casts_nothing_once_that_has_ended(install, monkeypatch, skip):
     monkeypatch.setattr(torch, "exp", torch.exp)
+    amp = install(skip=skip)
     initialize(amp, "O1")
     outer = cover(torch, "exp", [])
     assert torch.exp(ones().half()).dtype == torch.float
     initialize(amp, "O2")
     assert torch.exp is outer and torch.exp(ones().half()).dtype == torch.half
+    ampshim.uninstall()
+    assert torch.exp(ones().half()).dtype == torch.half
 
 
 @pytest.mark.parametrize("before", [None, "first"])
@@ -148,3 +152,11 @@ def test_uninstall_keeps_what_was_added_to_the_environment(install, monkeypatch,
     ampshim.uninstall()
     assert os.environ["PYTHONPATH"].split(os.pathsep) == [*filter(None, [before]), "later"]
     assert os.environ["AMPSHIM_SKIP"] == "loaders" and "AMPSHIM_DTYPE" not in os.environ
+
+
+@needs_torch(2, 3)
+def test_an_rnns_check_takes_keywords(amp):
+    net, _ = initialize(amp, "O2", nn.GRU(4, 4))
+    net.check_input(input=ones(1, 1, 4), batch_sizes=None)
+    with pytest.raises(RuntimeError, match="input_size"):
+        net.check_input(input=ones(1, 1, 3), batch_sizes=None)

@@ -462,3 +462,16 @@ def test_fused_sgd_starts_no_momentum_in_a_step_that_it_skips(amp, level):
     optimizer.step()
     take_steps(amp, net, optimizer, [1e9, 0.25])
     assert close(net.bias, before - 0.05, 1e-3)  # a first step is not dampened
+
+
+@needs_torch(2, 0)
+@SCALED
+@pytest.mark.parametrize("loss_scale", [128.0, 10.0])
+def test_a_delayed_gradient_is_unscaled_when_another_optimizer_takes_its_weight_over(amp, level, loss_scale):
+    net = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 4), nn.Linear(4, 4))
+    first, second = sgd(net[:3].parameters()), sgd(net[1:].parameters())
+    amp.initialize(net, [first, second], opt_level=level, loss_scale=loss_scale, verbosity=0)
+    back(amp, net[1].bias.sum() + net[2].bias.sum(), second, delay_unscale=True)
+    back(amp, net[1].bias.sum() + net[2].bias.sum(), [first, second])
+    shared = list(amp.master_params(first))
+    assert close(shared[3].grad, 2, 1e-6) and close(shared[5].grad, 2, 1e-6)

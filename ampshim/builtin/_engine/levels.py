@@ -61,10 +61,13 @@ def _widening_on_host(original: Function) -> Function:
     return move
 
 
-def start_of_task(call: Function, task: object, args: Args, kwargs: Kwargs) -> object:
-    if thread.level is not current.level:
-        follow_level()
-    return call(*args, **kwargs)
+def run_task(call: Function, task: object, args: Args, kwargs: Kwargs) -> object:
+    """A pool's thread may outlive ampshim's patches, so each task leaves autocast as it was before O1."""
+    follow_level()
+    try:
+        return call(*args, **kwargs)
+    finally:
+        follow_level(Level())
 
 
 def follow_to_gpu(models: Iterable[Module]) -> None:

@@ -69,18 +69,16 @@ class AmpHandle(NoOpHandle):
     def __init__(self, loss_scale: float | str = "dynamic", verbose: bool = False) -> None:
         self._loss_scale, self.verbose = loss_scale, verbose
         self._default_scaler = LossScaler(loss_scale)
-        # The handle knows its level by the log of patches, because the level itself is replaced when the models
-        # leave the CPU, and the log is kept.
-        self._patches = current.level.patches
+        self._level = current.level.number
 
     def is_active(self) -> bool:
-        return self._patches is current.level.patches and bool(self._is_active)
+        return self._level == current.level.number and bool(self._is_active)
 
     def scale_loss(self, loss: Tensor, optimizer: Optimizers) -> contextlib.AbstractContextManager[Tensor]:
         return scale_with(self._default_scaler, 0, loss, optimizer)
 
     def _deactivate(self) -> None:
-        if self._patches is current.level.patches:
+        if self._level == current.level.number:
             stop_level()
 
 

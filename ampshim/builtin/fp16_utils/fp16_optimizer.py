@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import sys
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -17,12 +15,6 @@ from ...core.training.ranks import is_reduced
 from ...core.training.scalers import HostScaler
 from .._engine.optimizer_wrapper import OptimizerWrapper
 from ..amp.scaler import LossScaler
-
-# Release 0.1 pickled FP16_Optimizer with bookkeeping objects from these modules. Empty stand-ins let such a pickle
-# load, and `__setstate__` then makes the bookkeeping anew.
-for _name in ("ampshim.core.stash", "ampshim.core.accumulation"):
-    sys.modules[_name] = ModuleType(_name)
-    vars(sys.modules[_name]).update(dict.fromkeys(("Stash", "DirectGrads", "MasterGrads"), type("Dropped", (), {})))
 
 
 class FP16_Optimizer(OptimizerWrapper):
@@ -46,8 +38,8 @@ class FP16_Optimizer(OptimizerWrapper):
         self._attach()
 
     def __setstate__(self, state: State) -> None:
-        vars(self).update(state)
-        vars(self).pop("_stash", None)
+        # Release 0.1 pickled its bookkeeping too, as `_stash`.
+        vars(self).update({name: value for name, value in state.items() if name != "_stash"})
         self._attach()
 
     def __getstate__(self) -> State:
@@ -82,8 +74,7 @@ class FP16_Optimizer(OptimizerWrapper):
             master.value.grad = None
 
     def backward(self, loss: Tensor, update_master_grads: bool = True, retain_graph: bool = False) -> None:
-        scaler = HostScaler(self.loss_scaler, 0)
-        self._cycle.open(scaler, self.loss_scale, delayed=not update_master_grads)
+        Cycle.open([self._cycle], HostScaler(self.loss_scaler, 0), self.loss_scale, delayed=not update_master_grads)
         try:
             (loss.float() * self.loss_scale).backward(retain_graph=retain_graph)
         finally:

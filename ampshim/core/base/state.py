@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import itertools
 import threading
 from dataclasses import dataclass, field
 from typing import Any, Callable
@@ -33,6 +34,8 @@ class Level:
     # The built-in engine keeps torch's autocast on for these device types.
     autocast: tuple[str, ...] = ()
     patches: Patches = field(default_factory=Patches)
+    # A handle knows its level by this, which stays the same when the level's models leave the CPU.
+    number: int = field(default_factory=itertools.count().__next__)
 
 
 class Current:

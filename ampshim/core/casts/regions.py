@@ -9,7 +9,7 @@ import torch
 
 from ..base.compat import autocast_dtype, autocast_enabled, is_compiling, set_autocast_dtype, set_autocast_enabled
 from ..base.messages import warn_once
-from ..base.state import Region, current, thread
+from ..base.state import Level, Region, current, thread
 
 # This says whether autocast's weight cache is on, and for each device type whether autocast is on, and its dtype.
 AutocastSettings = Tuple[bool, List[Tuple[str, bool, torch.dtype]]]
@@ -26,9 +26,9 @@ def restore_autocast(settings: AutocastSettings) -> None:
         set_autocast_dtype(device, dtype)
 
 
-def follow_level() -> None:
-    """Bring this thread's autocast settings, which torch keeps per thread, in line with the level in force."""
-    thread.level = level = current.level
+def follow_level(level: Level | None = None) -> None:
+    """Bring this thread's autocast, which torch keeps per thread, in line with `level`, or the one in force."""
+    thread.level = level = level or current.level
     if thread.autocast_before is not None:
         restore_autocast(thread.autocast_before)
         thread.autocast_before = None

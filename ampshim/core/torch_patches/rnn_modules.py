@@ -23,10 +23,10 @@ def check_input(call: Function, module: RNNBase, args: Args, kwargs: Kwargs) -> 
     """Whenever a rule is about to cast the input, the check is shown a stand-in that has the weights' dtype."""
     weight, level, region = module._flat_weights[0], current.level, thread.region
     casts = region is Region.FP32 or (level.dtype and (region is Region.NORMAL or not level.is_o1))
-    if casts and args and weight is not None and args[0].dtype != weight.dtype:
-        if args[0].dtype in _CAST and weight.dtype is not torch.float64:
-            args = (weight.new_empty(()).expand(args[0].shape), *args[1:])
-    call(*args, **kwargs)
+    given = {**dict(zip(("input", "batch_sizes"), args)), **kwargs}
+    if casts and weight is not None and given["input"].dtype in _CAST - {weight.dtype} and weight.dtype in _CAST:
+        given["input"] = weight.new_empty(()).expand(given["input"].shape)
+    call(**given)
 
 
 def flatten_parameters(call: Function, module: RNNBase, args: Args, kwargs: Kwargs) -> None:

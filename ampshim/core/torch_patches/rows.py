@@ -13,7 +13,7 @@ class When(enum.Enum):
     INSTALL = "From `install()` until `uninstall()`"
     IMPORT = "While `install()` imports real apex"
     MODEL = "From the first model that `amp.initialize` sets up, until `uninstall()`"
-    MASTERS = "From the first optimizer that keeps masters, until `uninstall()`"
+    MASTERS = "From the first level with master weights, or `FP16_Optimizer`, until `uninstall()`"
     BFLOAT16 = "From the first model with bf16 weights, until `uninstall()`"
     FIRST_O1 = "From the first O1 until `uninstall()`"
     O1 = "While the level is O1"

@@ -15,7 +15,7 @@ BUILTIN = Engine("builtin", ("disable_casts", "wrappers", "rnn", "registration",
 # On torch 1.6 with no apex, only torch is repaired.
 NO_ENGINE = Engine(None)
 BOTH, ALL = (APEX, BUILTIN), (APEX, BUILTIN, NO_ENGINE)
-_, PLAIN, BODY, VALUE, CUSTOM = How
+PLAIN, BODY, VALUE, CUSTOM = How.PLAIN, How.BODY, How.VALUE, How.CUSTOM
 _OPS = "torch:_VF _C._nn Tensor nn.functional"
 
 # fmt: off
@@ -36,9 +36,9 @@ TABLE = (
               "Autocast is on in a tensor's hook.", PLAIN, When.O1),
         Patch("torch.nn:Module._get_backward_hooks", "builtin._engine.backward:get_backward_hooks",
               "Autocast is on in a module's backward hook.", PLAIN, When.O1),
-        Patch("threading:Thread._bootstrap_inner", "builtin._engine.levels:start_of_task",
+        Patch("threading:Thread._bootstrap_inner", "builtin._engine.levels:run_task",
               "Autocast is per thread, so a new thread switches it on.", when=When.O1),
-        Patch("concurrent.futures.thread:_WorkItem.run", "builtin._engine.levels:start_of_task",
+        Patch("concurrent.futures.thread:_WorkItem.run", "builtin._engine.levels:run_task",
               "A pool's threads outlive a level, so each task follows the one in force.", when=When.FIRST_O1),
         Patch("torch.nn:Module._apply", "builtin._engine.levels:on_move",
               "Casts on the CPU end when the model has left it. torch has no hook for that.", PLAIN, When.CPU_MODEL),
@@ -48,7 +48,8 @@ TABLE = (
               "bf16 weights go into one buffer for cuDNN, as fp16 ones do.", PLAIN, When.BFLOAT16),
     ]),
     Fix("imports", [APEX], "An older apex fails on torch._six or torch.nn.backends.", [
-        Patch("torch:_six", "installer.loading:restore_six", "apex 22.03 and older import it.", CUSTOM, When.IMPORT),
+        Patch("torch:_six", "installer.loading:restore_six",
+              "apex 22.03 and older import it. The built-in engine may load such an apex too.", CUSTOM, When.IMPORT),
         Patch("apex.amp.utils:has_func", "repair.imports:has_func",
               "The apex of 2019 asks `torch.nn.backends`, which is gone.", needed="repair.imports:uses_backends"),
         Patch("apex.amp.utils:get_func", "repair.imports:get_func",

@@ -64,10 +64,21 @@ class Cycle:
     def is_scaled(self) -> bool:
         return self.phase in _SCALED
 
-    def open(self, scaler: HostScaler, scale: Scale, *, delayed: bool, taken: set[int] | None = None) -> None:
-        """Get ready for a pass whose gradients carry `scale`. `taken` is that of `Weights.for_pass`."""
-        self.read_flag()
-        self._direct, self._masters = self.weights.for_pass(taken)
+    @staticmethod
+    def open(group: Sequence[Cycle], scaler: HostScaler, scale: Scale, *, delayed: bool) -> None:
+        """Get some optimizers ready for a pass whose gradients carry `scale`. The first to list a weight sees to it."""
+        taken: set[int] | None = set() if len(group) > 1 else None
+        shares = [(cycle, *cycle.weights.for_pass(taken)) for cycle in group]
+        for cycle, direct, masters in shares:
+            cycle.read_flag()
+            # Another optimizer is taking over weights whose gradients still carry this one's scale.
+            if cycle.is_scaled and (len(direct) < len(cycle._direct) or len(masters) < len(cycle._masters)):
+                cycle.unscale(None)
+        for cycle, direct, masters in shares:
+            cycle._direct, cycle._masters = direct, masters
+            cycle._prepare(scaler, scale, delayed)
+
+    def _prepare(self, scaler: HostScaler, scale: Scale, delayed: bool) -> None:
         carried = self.scale if self.is_scaled else None
         accumulation.prepare_masters(self._masters, carried, scale)
         self._aside += accumulation.prepare_direct(

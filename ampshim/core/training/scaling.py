@@ -30,7 +30,7 @@ def scaled_backward(
     *,
     exact: bool,
 ) -> Iterator[Tensor]:
-    """A generator for contextlib.contextmanager. `exact` is handed to the masters of an optimizer that is new."""
+    """A generator for contextlib.contextmanager. An optimizer that is new gets `exact` masters, or apex's kind."""
     if not hasattr(amp_state, "opt_properties"):
         raise RuntimeError(
             "amp.scale_loss was called before amp.initialize. "
@@ -71,9 +71,7 @@ def _block(
     if cycles and not (delay_unscale or delay_check) and all(map(_can_skip_on_device, cycles)):
         scaler = host.moved_to(loss.device)
     scale = scaler.scale()
-    taken: set[int] | None = set() if len(cycles) > 1 else None
-    for cycle in cycles:
-        cycle.open(host, scale, delayed=delay_unscale, taken=taken)
+    Cycle.open(cycles, host, scale, delayed=delay_unscale)
     try:
         try:
             yield _scaled(loss.float(), scale)

@@ -16,7 +16,7 @@ class Weights:
         self.optimizer = optimizer
         # This lists the optimizer, and the wrappers around it, such as LARC, whose methods amp has replaced.
         self.attached: list[Optimizer] = []
-        # `exact` is handed to each new Master.
+        # The full precision of `exact` masters goes into the model's checkpoints.
         self.keeps_masters = self.exact = False
         # The optimizer updates these masters in their weights' place, and the `direct` weights themselves.
         self.masters: list[Master] = []
