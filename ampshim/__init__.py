@@ -8,7 +8,7 @@ Importing this package changes nothing, and imports no torch.
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Callable
 
 from . import moved  # noqa: F401
 from .installer.installation import install, status, uninstall
@@ -17,6 +17,10 @@ from .installer.report import Status
 if TYPE_CHECKING:
     from contextlib import _GeneratorContextManager
 
+    from torch.nn import Module
+
+    from .core.base.protocols import Optimizer
+    from .core.hardware import Device
     from .diagnose.speed.causes import Explanation
 
 __version__ = "0.1.0"
@@ -34,7 +38,13 @@ def fp32() -> _GeneratorContextManager[None]:
 
 
 def explain(
-    subject: Any, batch: Any = None, *, model: Any = None, optimizer: Any = None, steps: int = 5, device: Any = None
+    subject: Module | Callable[..., object],
+    batch: object = None,
+    *,
+    model: Module | None = None,
+    optimizer: Optimizer | None = None,
+    steps: int = 5,
+    device: Device | None = None,
 ) -> Explanation:
     """Measure whether mixed precision speeds training up here, and if not, why. Print the result to read it.
 

@@ -10,7 +10,6 @@ from collections.abc import MutableMapping
 from types import FunctionType, ModuleType
 from typing import Any, Callable, Dict, Hashable, Sequence
 
-import wrapt
 import wrapt.importer
 
 # These are for a function that is wrapped, and for arguments that only pass through to it.
@@ -93,8 +92,7 @@ class Patches:
     def replace_generator(self, manager: Any, generator: Function) -> None:
         """Give a `contextlib.contextmanager` function a new body, which every alias of it then has too."""
         cell = next(cell for cell in manager.__closure__ if cell.cell_contents is manager.__wrapped__)
-        cell.cell_contents = generator
-        original = manager.__wrapped__
+        original, cell.cell_contents = cell.cell_contents, generator
         self.on_undo(lambda: setattr(cell, "cell_contents", original) if cell.cell_contents is generator else None)
 
     def wrap_body(self, function: FunctionType, wrapper: Function) -> None:

@@ -14,8 +14,7 @@ from .base.compat import in_backward, is_compiling
 from .base.containers import map_nested
 from .base.protocols import State
 from .base.state import Region, current, thread
-from .casts.regions import follow_level
-from .casts.weight_cache import convert
+from .casts import regions, weight_cache
 from .torch_patches.applying import When, apply
 from .training import saved_copies
 
@@ -47,7 +46,7 @@ class CastForward:
         if not is_compiling():
             # A backward pass has its caller's settings, which are not this thread's own to save and restore.
             if thread.level is not current.level and not in_backward():
-                follow_level()
+                regions.follow_level()
             if saved_copies.watched:
                 saved_copies.pass_on_writes()
             if thread.region is Region.FP32 and inputs is not None:
@@ -75,7 +74,7 @@ class CastForward:
 
 def to_dtype(dtype: torch.dtype, value: Any) -> Any:
     if isinstance(value, Tensor):
-        return convert(value, dtype) if value.dtype.is_floating_point else value
+        return weight_cache.convert(value, dtype) if value.dtype.is_floating_point else value
     return value.to(dtype)
 
 

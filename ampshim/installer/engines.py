@@ -49,8 +49,8 @@ def start(settings: Settings) -> Status:
     installation.active = True
     log.info("Installed the %s engine: %s.", engine.name, installation.reason)
     symptoms = {fix.name: fix.symptom for fix in TABLE if fix.symptom is not None}
-    states = {name: states[name] for name in symptoms}
-    return Status(True, engine.name, installation.reason, settings.dtype, states, symptoms)
+    shown = {name: states[name] for name in symptoms}
+    return Status(True, engine.name, installation.reason, settings.dtype, shown, symptoms)
 
 
 def _state(fix: Fix, engine: Engine, settings: Settings) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import importlib.util
 import sys
 from importlib.machinery import ModuleSpec
@@ -13,9 +12,8 @@ from ..core.base.compat import has_gpu
 from ..core.base.messages import log
 from ..core.base.state import installation
 from ..patching import MISSING, Patches
+from . import finders, loading
 from .detection import find_apex, loaded_modules
-from .finders import Absent, Metadata
-from .loading import import_apex
 
 _BUILTIN = "ampshim.builtin."
 _OWN_FILE = builtin.__file__
@@ -34,7 +32,7 @@ def provide_amp(patches: Patches) -> None:
     patches.on_undo(amp.frontend.forget)
     if apex.is_real:
         try:
-            import_apex(patches, keep=False)
+            loading.import_apex(patches, keep=False)
         except Exception as error:
             remark = f"the installed apex does not import ({type(error).__name__}: {error}), so all of it is replaced"
             log.warning("ampshim: %s.", remark)
@@ -49,8 +47,8 @@ def provide_amp(patches: Patches) -> None:
 
 
 def answer_probes(patches: Patches) -> None:
-    patches.append(sys.meta_path, Metadata())
-    patches.append(sys.meta_path, Absent())
+    patches.append(sys.meta_path, finders.Metadata())
+    patches.append(sys.meta_path, finders.Absent())
 
 
 def provide_the_rest(patches: Patches) -> None:

@@ -9,15 +9,14 @@ from typing import Iterator
 from ..core.base.compat import RULES
 from ..core.base.state import current
 from ..core.casts import guards, registry, wrappers
-from ..core.casts.registry import Entry
 from ..patching import Function, Patches
 from ..rules import Policy
 from .apex_modules import amp
 
 _NEW_LIST = ("functional_overrides", "CASTS")
 # These are the entries that ampshim added to apex's lists, and all that the lists held then.
-_entered: list[Entry] = []
-_baseline: list[Entry] = []
+_entered: list[registry.Entry] = []
+_baseline: list[registry.Entry] = []
 
 
 def _modules() -> dict[str, ModuleType]:
@@ -47,15 +46,19 @@ def enter(patches: Patches) -> None:
     listed = {(entry.module, entry.name) for entry in registry.read(modules)}
     # Where apex leaves out one of its own fp32 rules, the op runs in 16 bits, and must go on doing so.
     rules = [rule for rule in RULES.values() if rule.added or rule.policy not in (Policy.FLOAT, Policy.NATIVE)]
-    rules = [rule for rule in rules if not rule.from_autocast]
-    _entered[:] = [each for rule in rules for each in registry.entries(rule) if (each.module, each.name) not in listed]
+    _entered[:] = [
+        entry
+        for rule in rules
+        for entry in registry.entries(rule)
+        if not rule.from_autocast and (entry.module, entry.name) not in listed
+    ]
     for entry in _entered:
         patches.append(getattr(modules[entry.module], entry.list), entry.name)
     _baseline[:] = registry.read(modules)
 
 
 @contextlib.contextmanager
-def _hidden(modules: dict[str, ModuleType], entries: list[Entry]) -> Iterator[None]:
+def _hidden(modules: dict[str, ModuleType], entries: list[registry.Entry]) -> Iterator[None]:
     temporary = Patches()
     for module, listed in {(entry.module, entry.list) for entry in entries}:
         visible = list(getattr(modules[module], listed))

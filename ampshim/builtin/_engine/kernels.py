@@ -28,13 +28,12 @@ def install(rules: list[Rule], patches: Patches) -> None:
         warnings.filterwarnings("ignore", message=r"(?s).*Overriding a previously registered kernel")
         for device in current.level.autocast:
             key = AUTOCAST_KEYS[device]
-            native = _native_kernels(key)
-            covered = set()
+            native, covered = _native_kernels(key), set()
             for rule, name, op in _operators():
                 covered.add(name)
                 if rule.name not in in_force:
                     library.impl(name, _kernel(None, op, device), key)
-                elif rule.policy is Policy.NATIVE or rule.in_python or _is_idle(rule, device):
+                elif rule.in_python or (rule.policy is Policy.PROMOTE and rule.cpu_lacks and device != "cpu"):
                     covered.discard(name)
                 elif not (name in native and _torch_agrees(rule)):
                     library.impl(name, _kernel(rule, op, device), key)
@@ -57,10 +56,6 @@ def _torch_agrees(rule: Rule) -> bool:
     """Whether torch's own autocast kernel, if it has one, does what the rule asks, so that it can stay."""
     is_older = rule.from_autocast or not rule.added
     return is_older and rule.policy in (Policy.HALF, Policy.FLOAT) and not rule.autocast_differs
-
-
-def _is_idle(rule: Rule, device: str) -> bool:
-    return rule.policy is Policy.PROMOTE and rule.cpu_lacks and device != "cpu"
 
 
 @functools.lru_cache(maxsize=None)
@@ -93,8 +88,7 @@ def _overloads(rule: Rule) -> Iterator[tuple[str, OpOverload]]:
 def _kernel(rule: Rule | None, op: OpOverload, device: str) -> Function:
     """Without a rule, the kernel only shields the op from the rules of the ops that it calls."""
     written = [arg for arg in op._schema.arguments if arg.alias_info is not None and arg.alias_info.is_write]
-    outs = [arg.name for arg in written if arg.kwarg_only]
-    in_place = any(not arg.kwarg_only for arg in written)
+    outs, in_place = [arg.name for arg in written if arg.kwarg_only], any(not arg.kwarg_only for arg in written)
     policy, devices = None if rule is None else policy_of(rule), (device,)
 
     def kernel(*args: Any, **kwargs: Any) -> Any:

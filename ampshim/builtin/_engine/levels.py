@@ -15,8 +15,7 @@ from torch.nn import Module
 from ...core.base.compat import NARROW, has_gpu
 from ...core.base.imitation import lookup, replace
 from ...core.base.state import Level, Region, current, thread
-from ...core.casts import guards, registry, wrappers
-from ...core.casts.regions import follow_level
+from ...core.casts import guards, regions, registry, wrappers
 from ...core.torch_patches.applying import When, apply, in_force
 from ...patching import Args, Function, Kwargs, Patches
 from ...rules import Policy
@@ -63,11 +62,11 @@ def _widening_on_host(original: Function) -> Function:
 
 def run_task(call: Function, task: object, args: Args, kwargs: Kwargs) -> object:
     """A pool's thread may outlive ampshim's patches, so each task leaves autocast as it was before O1."""
-    follow_level()
+    regions.follow_level()
     try:
         return call(*args, **kwargs)
     finally:
-        follow_level(Level())
+        regions.follow_level(Level())
 
 
 def follow_to_gpu(models: Iterable[Module]) -> None:
@@ -84,7 +83,7 @@ def on_move(waiting: weakref.WeakSet[Module], call: Function, module: Module, ar
         if not waiting:
             autocast = tuple(device for device in current.level.autocast if device != "cpu")
             current.level = dataclasses.replace(current.level, casts_cpu=False, autocast=autocast)
-            follow_level()
+            regions.follow_level()
     return result
 
 

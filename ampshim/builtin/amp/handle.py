@@ -41,21 +41,17 @@ class NoOpHandle:
 
     _is_active: bool | property = False
     has_cache = verbose = False
+    _clear_cache = staticmethod(weight_cache.clear)
+    _disable_casts = staticmethod(uncast)
 
     def is_active(self) -> bool:
         return False
-
-    def _disable_casts(self) -> contextlib.AbstractContextManager[None]:
-        return uncast()
 
     def scale_loss(self, loss: Tensor, optimizer: Optimizers) -> contextlib.AbstractContextManager[Tensor]:
         return contextlib.nullcontext(loss)
 
     def wrap_optimizer(self, optimizer: Optimizer, num_loss: int = 1) -> OptimWrapper:
         return OptimWrapper(optimizer, self, num_loss)
-
-    def _clear_cache(self) -> None:
-        weight_cache.clear()
 
     def _deactivate(self) -> None:
         """There is nothing to switch off."""

@@ -7,11 +7,10 @@ from typing import Iterable
 import torch
 from torch import Tensor
 
-from ...core.training import unscaling
-from ...core.training.scalers import LOWEST_SCALE, MovableScale
+from ...core.training import scalers, unscaling
 
 
-class LossScaler(MovableScale):
+class LossScaler(scalers.MovableScale):
     """A static or dynamic loss scale, with the attribute names of apex's."""
 
     # A scaler that apex pickled opens as one of these, and has no factor of its own.
@@ -43,7 +42,7 @@ class LossScaler(MovableScale):
         """Count one backward pass. Returns whether its step must be skipped."""
         factor = self._scale_factor
         if self._has_overflow and self.dynamic:
-            self._loss_scale = max(self._loss_scale / factor, self._min_loss_scale or LOWEST_SCALE)
+            self._loss_scale = max(self._loss_scale / factor, self._min_loss_scale or scalers.LOWEST_SCALE)
             self._unskipped = 0
             return True
         self._unskipped += 1

@@ -9,10 +9,8 @@ from torch import Tensor
 
 from ...core.base.protocols import Closure, Optimizer, State
 from ...core.torch_patches.applying import When, apply
-from ...core.training import attaching, masters
+from ...core.training import attaching, masters, ranks, scalers
 from ...core.training.cycle import Cycle, Verdict
-from ...core.training.ranks import is_reduced
-from ...core.training.scalers import HostScaler
 from .._engine.optimizer_wrapper import OptimizerWrapper
 from ..amp.scaler import LossScaler
 
@@ -74,17 +72,18 @@ class FP16_Optimizer(OptimizerWrapper):
             master.value.grad = None
 
     def backward(self, loss: Tensor, update_master_grads: bool = True, retain_graph: bool = False) -> None:
-        Cycle.open([self._cycle], HostScaler(self.loss_scaler, 0), self.loss_scale, delayed=not update_master_grads)
+        scaler = scalers.HostScaler(self.loss_scaler, 0)
+        Cycle.open([self._cycle], scaler, self.loss_scale, delayed=not update_master_grads)
         try:
             (loss.float() * self.loss_scale).backward(retain_graph=retain_graph)
         finally:
             self._cycle.close()
-        if update_master_grads and is_reduced([self._cycle]):
+        if update_master_grads and ranks.is_reduced([self._cycle]):
             self.update_master_grads()
 
     def update_master_grads(self) -> None:
         if self._cycle.is_scaled:
-            Cycle.settle([self._cycle], HostScaler(self.loss_scaler, 0))
+            Cycle.settle([self._cycle], scalers.HostScaler(self.loss_scaler, 0))
             self.overflow = self._cycle.verdict is Verdict.OVERFLOW
 
     def clip_master_grads(self, max_norm: float, norm_type: float = 2) -> Tensor | int:

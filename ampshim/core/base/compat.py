@@ -122,9 +122,7 @@ def has_fused_unscale(device: torch.device, dtype: torch.dtype) -> bool:
 
 def script_table() -> dict[int, str]:
     """TorchScript's map from a function's id to its operator."""
-    jit: Any = torch.jit
-    table: dict[int, str] = getattr(jit, "_builtins", jit)._get_builtin_table()
-    return table
+    return getattr(torch.jit, "_builtins", torch.jit)._get_builtin_table()
 
 
 def has_gpu() -> bool:

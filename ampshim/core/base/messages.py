@@ -14,20 +14,18 @@ log = logging.getLogger("ampshim")
 
 
 def world_size() -> int:
-    if dist.is_available() and dist.is_initialized():
-        return dist.get_world_size()
-    return _from_environment("WORLD_SIZE", 1)
+    return _ask("get_world_size", "WORLD_SIZE", 1)
 
 
 def is_first_rank() -> bool:
+    return _ask("get_rank", "RANK", 0) == 0
+
+
+def _ask(function: str, variable: str, default: int) -> int:
+    """torch.distributed's answer. Until that has started, the launcher's variable is all there is."""
     if dist.is_available() and dist.is_initialized():
-        return dist.get_rank() == 0
-    return _from_environment("RANK", 0) == 0
-
-
-def _from_environment(name: str, default: int) -> int:
-    value = os.environ.get(name, "")
-    return int(value) if value.isdigit() else default
+        return getattr(dist, function)()
+    return int(os.environ[variable]) if os.environ.get(variable, "").isdigit() else default
 
 
 def say(text: str) -> None:

@@ -11,9 +11,8 @@ from ...patching import Args, Function, Kwargs
 from ...rules import FP32_ONLY, Policy
 from ..base.compat import HAS_FUNCTION_MODE, RULES
 from ..base.state import Region, current, installation, thread
-from . import guards
+from . import guards, regions
 from .policies import Call, policy_of
-from .regions import inside
 
 # By a function's name, this has its op's policy, and whether that form of the op is in place.
 _POLICIES = {
@@ -33,7 +32,7 @@ def fp32() -> Iterator[None]:
             raise RuntimeError(f"On torch {torch.__version__}, ampshim.fp32() must come after ampshim.install().")
         if current.level.patches.claim("guards for fp32()"):
             guards.install_all(current.level.patches)
-    with inside(Region.FP32, ("cuda", "cpu")), _Widen() if HAS_FUNCTION_MODE else contextlib.nullcontext():
+    with regions.inside(Region.FP32, ("cuda", "cpu")), _Widen() if HAS_FUNCTION_MODE else contextlib.nullcontext():
         yield
 
 

@@ -20,9 +20,8 @@ from ..base.compat import HAS_FUNCTION_MODE, HAS_PATCHABLE_VF, RULES, TORCH
 from ..base.containers import has_sparse
 from ..base.imitation import lookup, replace
 from ..base.state import Region, current, thread
-from . import rnn
+from . import regions, rnn
 from .policies import Call, policy_of
-from .regions import uncast
 
 
 def resolve(root: object, dotted: str) -> tuple[object, str]:
@@ -130,7 +129,7 @@ def _guard(rule: Rule, function: Function, in_place: bool, only_in_fp32: bool) -
         call = Call(function, args, kwargs, o1_dtype, in_place)
         # O1 would narrow the products inside these ops again.
         if level.is_o1 and (composite or (rule.sparse and has_sparse(args))):
-            with uncast():
+            with regions.uncast():
                 return policy.apply(call)
         return policy.apply(call)
 

@@ -54,9 +54,8 @@ class inside:
         self.region, self.also_autocast = region, also_autocast
 
     def __enter__(self) -> None:
-        self.before, self.level = thread.region, current.level
+        self.before, self.level, self.autocast_before = thread.region, current.level, thread.autocast_before
         self.settings = [(device, autocast_enabled(device)) for device in (*self.level.autocast, *self.also_autocast)]
-        self.autocast_before = thread.autocast_before
         switch(self.region)
         for device in self.also_autocast:
             set_autocast_enabled(device, False)

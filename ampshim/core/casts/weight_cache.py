@@ -21,16 +21,17 @@ def is_usable() -> bool:
     return torch.is_grad_enabled() and not is_capturing()
 
 
-def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+def cast_cached(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return cast_weight(tensor, dtype) if type(tensor) is Parameter and is_usable() else convert(tensor, dtype)
 
 
 def cast_weight(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """`cast`, for a caller that has already seen to its conditions."""
+    """`cast_cached`, for a caller that has already seen to its conditions."""
     key, version = id(tensor), tensor._version
     if key in _casts:
         _, seen, copy = _casts[key]
-        if seen == version and _describe(copy) == _describe(tensor) and copy.dtype is dtype:
+        alike = copy.shape == tensor.shape and copy.device == tensor.device and copy.dtype is dtype
+        if seen == version and alike and copy.requires_grad == tensor.requires_grad:
             # A write through `.data` leaves no trace, so the copy saves memory but is filled afresh.
             copy.data.copy_(tensor.detach())
             return copy
@@ -44,7 +45,3 @@ def convert(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     if dtype is _HALF:
         return tensor.half()
     return tensor.float() if dtype is torch.float32 else tensor.to(dtype)
-
-
-def _describe(tensor: Tensor) -> tuple[object, ...]:
-    return tensor.shape, tensor.device, tensor.requires_grad

@@ -14,11 +14,9 @@ from ..base.compat import FLOATS, NARROW, RULES
 from ..base.containers import float_dtypes, has_sparse
 from ..base.imitation import lookup, replace
 from ..base.state import Region, current, thread
-from . import weight_cache
-from .policies import Call, policy_of
-from .policies.floats import asks_for_dtype
+from .policies import Call, asks_for_dtype, policy_of
 from .regions import uncast
-from .weight_cache import cast_weight, convert
+from .weight_cache import cast_cached, cast_weight, convert, is_usable
 
 _NORMAL, _FLOAT32 = Region.NORMAL, torch.float32
 _PROMOTE = policy_of(Rule("", Policy.PROMOTE, "", ()))
@@ -44,7 +42,7 @@ def to_dtype(
         if isinstance(value, Tensor):
             source = value.dtype
             if source is not target and source in sources and (value.is_cuda or current.level.casts_cpu):
-                return convert(value, target) if widens else weight_cache.cast(value, target)
+                return convert(value, target) if widens else cast_cached(value, target)
         elif type(value) in (list, tuple):
             return type(value)([cast(item, target) for item in value])
         return value
@@ -63,7 +61,7 @@ def to_dtype(
                 return _PROMOTE.apply(Call(function, args, kwargs))
             kwargs = {name: cast(value, target) for name, value in kwargs.items()}
         # This runs for every layer, so the two usual kinds of argument are dealt with here, without a call.
-        arguments, caches = [], target is not _FLOAT32 and weight_cache.is_usable()
+        arguments, caches = [], target is not _FLOAT32 and is_usable()
         for arg in args:
             kind = type(arg)
             if kind is Parameter and caches and arg.dtype is _FLOAT32 and arg.is_cuda:

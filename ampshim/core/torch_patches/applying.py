@@ -12,8 +12,7 @@ from typing import Any, Iterator
 from ...patching import Function, Patches, Wrapper
 from ..base.imitation import imitate, lookup
 from ..base.state import Level, current, installation
-from ..casts import weight_cache
-from ..casts.regions import follow_level
+from ..casts import regions, weight_cache
 from .rows import Fix, How, Patch, When
 from .table import TABLE
 
@@ -28,7 +27,7 @@ def start_level(level: Level) -> None:
             apply(When.FIRST_O1)
         apply(When.O1 if level.is_o1 else When.O2_O3, level.patches)
         apply(When.ANY_LEVEL, level.patches)
-    follow_level()
+    regions.follow_level()
 
 
 def stop_level() -> None:

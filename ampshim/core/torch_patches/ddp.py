@@ -8,9 +8,8 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from ...patching import Args, Function, Kwargs
-from ..training import masters
+from ..training import masters, ranks
 from ..training.cycle import cycles
-from ..training.ranks import set_syncing
 
 
 def construct(call: Function, wrapper: DistributedDataParallel, args: Args, kwargs: Kwargs) -> None:
@@ -34,10 +33,10 @@ def construct(call: Function, wrapper: DistributedDataParallel, args: Args, kwar
 
 def forward(call: Function, wrapper: DistributedDataParallel, args: Args, kwargs: Kwargs) -> object:
     if torch.is_grad_enabled():
-        set_syncing(wrapper, getattr(wrapper, "require_backward_grad_sync", True))
+        ranks.set_syncing(wrapper, getattr(wrapper, "require_backward_grad_sync", True))
     return call(*args, **kwargs)
 
 
 def switch_allreduce(call: Function, wrapper: torch.nn.Module, args: Args, kwargs: Kwargs) -> None:
     call(*args, **kwargs)
-    set_syncing(wrapper, not wrapper._disable_allreduce)
+    ranks.set_syncing(wrapper, not wrapper._disable_allreduce)

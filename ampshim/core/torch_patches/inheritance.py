@@ -1,6 +1,6 @@
-"""Code that torch runs later, or in other threads, keeps its caller's region.
+"""The region of a script's code that torch runs later, or in other threads.
 
-That is a checkpoint's recomputation, DataParallel's replicas, and the Python code inside a backward pass.
+A checkpoint's recomputation, DataParallel's replicas and a backward pass keep their caller's. A dataset is never cast.
 """
 
 from __future__ import annotations
@@ -9,12 +9,12 @@ import contextlib
 from typing import Any, ContextManager
 
 import torch.utils.checkpoint
+import torch.utils.data
 import wrapt
 
 from ...patching import Args, Function, Kwargs
-from ..base.state import Region, autograd_threads, thread
-from ..casts.fp32_region import fp32
-from ..casts.regions import inside
+from ..base.state import Region, autograd_threads, current, thread
+from ..casts import fp32_region, regions
 
 
 def reentrant(call: Function, _: None, args: Args, kwargs: Kwargs) -> object:
@@ -53,7 +53,7 @@ class SharingEngine(wrapt.ObjectProxy):
 
 def _again() -> ContextManager[None]:
     """torch takes fp32()'s function mode off for the length of a call such as `backward`. This puts it back."""
-    return fp32() if thread.region is Region.FP32 else contextlib.nullcontext()
+    return fp32_region.fp32() if thread.region is Region.FP32 else contextlib.nullcontext()
 
 
 def parallel_apply(call: Function, wrapper: torch.nn.DataParallel, args: Args, kwargs: Kwargs) -> object:
@@ -68,7 +68,15 @@ def _in_this_region(function: Function) -> Function:
     def call(*args: Any, **kwargs: Any) -> Any:
         if thread.region is region:
             return function(*args, **kwargs)
-        with fp32() if region is Region.FP32 else inside(region):
+        with fp32_region.fp32() if region is Region.FP32 else regions.inside(region):
             return function(*args, **kwargs)
 
     return call
+
+
+def fetch(call: Function, fetcher: object, args: Args, kwargs: Kwargs) -> object:
+    """Datasets and collate functions are not cast: under apex they work on the host, out of its reach."""
+    if current.level.is_o1 and (current.level.casts_cpu or torch.utils.data.get_worker_info() is not None):
+        with regions.uncast():
+            return call(*args, **kwargs)
+    return call(*args, **kwargs)

@@ -127,7 +127,7 @@ TABLE = (
     ]),
     Fix("loaders", BOTH, "A dataset's own arithmetic is cast.", [
         Patch("torch.utils.data._utils.fetch:_MapDatasetFetcher.fetch _IterableDatasetFetcher.fetch",
-              "core.torch_patches.loaders:fetch", "Datasets and collate functions run without O1's casts."),
+              "core.torch_patches.inheritance:fetch", "Datasets and collate functions run without O1's casts."),
     ], needed=TORCH >= (1, 2)),
     Fix("distributed", BOTH,
         "Under DistributedDataParallel, accumulation is wrong, or the ranks' masters and scales drift apart.", [

@@ -72,7 +72,8 @@ def add_to_masters(masters: Sequence[Master], scale: Scale, check: OverflowCheck
         if grad is None:
             # This pass missed the weight. With no gradient there, `drop_discarded` would drop the master's.
             if master.has_new_grad and master.value.grad is not None:
-                master.param.grad = _scaled_copy(master.value.grad, scale, master.param.dtype)
+                scaled, limit = master.value.grad * scale, torch.finfo(master.param.dtype).max
+                master.param.grad = (scaled if scaled.is_sparse else scaled.clamp(-limit, limit)).to(master.param.dtype)
             continue
         master.has_new_grad = True
         if grad.is_sparse:
@@ -89,11 +90,6 @@ def add_to_masters(masters: Sequence[Master], scale: Scale, check: OverflowCheck
     for device in dict.fromkeys(devices):
         here = [index for index, each in enumerate(devices) if each == device]
         _move([dense[index] for index in here], [grads[index] for index in here], scale, check)
-
-
-def _scaled_copy(grad: Tensor, scale: Scale, dtype: torch.dtype) -> Tensor:
-    limit = torch.finfo(dtype).max
-    return (grad * scale if grad.is_sparse else (grad * scale).clamp(-limit, limit)).to(dtype)
 
 
 def _move(masters: list[Master], grads: list[Tensor], scale: Scale, check: OverflowCheck | None) -> None:

@@ -12,10 +12,9 @@ from torch import Tensor
 from ...patching import Function
 from ..base.compat import TORCH
 from ..base.protocols import Group, Optimizer, Optimizers, Options, State
-from . import masters
+from . import masters, stepping
 from .cycle import Cycle
 from .stash import Stash
-from .stepping import step
 from .weights import Weights
 
 # A pickled or copied optimizer has (master, weight) pairs under this key, by which it finds its model again.
@@ -104,29 +103,25 @@ def _replace_methods(optimizer: Optimizer, stash: Stash) -> None:
     attributes["_amp_stash"] = stash
     cycle.weights.attached.append(optimizer)
 
-    def override(name: str, replacement: Function) -> None:
-        original = getattr(optimizer, name, None)
-        if original is None:
-            return
-
-        # Schedulers unbind `step` and look for their marks on it, so this is a method with the original's attributes.
-        @functools.wraps(getattr(original, "__func__", original), assigned=("__name__", "__doc__"))
-        def method(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
-            return replacement(cycle, original, *args, **kwargs)
-
-        attributes[name] = types.MethodType(method, optimizer)
-
-    override("step", step)
-    override("zero_grad", _zero_grad)
-    override("add_param_group", _add_param_group)
-    override("load_state_dict", _load_state_dict)
-    if isinstance(optimizer, torch.optim.Optimizer):
-        override("__getstate__", _getstate)
+    methods: dict[str, Function] = {"__getstate__": _getstate} if isinstance(optimizer, torch.optim.Optimizer) else {}
+    for name, replacement in {**methods, **_METHODS}.items():
+        if getattr(optimizer, name, None) is not None:
+            attributes[name] = types.MethodType(_method(replacement, cycle, getattr(optimizer, name)), optimizer)
     attributes["_amp_lazy_init"] = attributes["_lazy_init_maybe_master_weights"] = functools.partial(_update, cycle)
     attributes["_master_params_to_model_params"] = lambda: masters.copy_to_model(cycle.weights.masters)
     # apex's FusedSGD can read the scaled 16-bit gradients itself, but only from apex's own scale_loss.
     if attributes.get("materialize_master_grads") is False:
         attributes["materialize_master_grads"] = True
+
+
+def _method(replacement: Function, cycle: Cycle, original: Function) -> Function:
+    """Schedulers unbind `step` and look for their marks on it, so the function has the original's attributes."""
+
+    @functools.wraps(getattr(original, "__func__", original), assigned=("__name__", "__doc__"))
+    def method(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        return replacement(cycle, original, *args, **kwargs)
+
+    return method
 
 
 def _update(cycle: Cycle) -> None:
@@ -187,3 +182,11 @@ def _getstate(cycle: Cycle, original: Callable[[], State]) -> State:
 def _is_patch(name: str, value: object) -> bool:
     helpers = ("_amp_stash", "_amp_lazy_init", "_lazy_init_maybe_master_weights", "_master_params_to_model_params")
     return name in helpers or (isinstance(value, types.MethodType) and value.__func__.__module__ == __name__)
+
+
+_METHODS: dict[str, Function] = {
+    "step": stepping.step,
+    "zero_grad": _zero_grad,
+    "add_param_group": _add_param_group,
+    "load_state_dict": _load_state_dict,
+}

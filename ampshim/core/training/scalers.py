@@ -53,8 +53,7 @@ class HostScaler(NamedTuple):
 
     def moved_to(self, device: torch.device) -> Scaler:
         """The scaler on that device, or this one if the scale cannot go there now."""
-        source: object = self.source
-        return (isinstance(source, MovableScale) and source.scaler_on(device, self)) or self
+        return (isinstance(self.source, MovableScale) and self.source.scaler_on(device, self)) or self
 
 
 class DeviceScaler:

@@ -10,11 +10,9 @@ from torch import Tensor
 
 from ..base.protocols import AmpState, LossScale, Optimizers, Scale
 from ..casts import weight_cache
-from .attaching import adopt
+from . import attaching, ranks, unscaling
 from .cycle import Cycle, Phase, Verdict
-from .ranks import is_reduced
 from .scalers import HostScaler, Scaler
-from .unscaling import constant
 
 # With fused=True, these optimizers read an overflow flag on the device, and skip there.
 _SKIP_ON_DEVICE = tuple(getattr(torch.optim, name) for name in ("SGD", "Adam", "AdamW") if hasattr(torch.optim, name))
@@ -45,14 +43,14 @@ def scaled_backward(
             f"loss_id={loss_id}, but amp was initialized with num_losses={len(scales)}. "
             f"Pass num_losses={loss_id + 1} to amp.initialize."
         )
-    cycles = adopt(optimizers, keeps_masters=bool(options["master_weights"]), exact=exact)
+    cycles = attaching.adopt(optimizers, keeps_masters=bool(options["master_weights"]), exact=exact)
     return _block(loss, cycles, HostScaler(scales[loss_id], loss_id), delay_unscale, delay_overflow_check)
 
 
 @contextlib.contextmanager
 def scale_with(source: LossScale, loss_id: int, loss: Tensor, optimizers: Optimizers) -> Iterator[Tensor]:
     """`scale_loss` for the handle of `amp.init()`, which has its own loss scale and no masters."""
-    cycles = adopt(optimizers, keeps_masters=False, exact=False)
+    cycles = attaching.adopt(optimizers, keeps_masters=False, exact=False)
     return _block(loss, cycles, HostScaler(source, loss_id), False, False)
 
 
@@ -81,7 +79,7 @@ def _block(
     except BaseException:
         # Whatever gradients there are stay usable, unscaled. The next check, or the step, will look at them.
         for cycle in cycles:
-            cycle.unscale(None, reduced=is_reduced(cycles))
+            cycle.unscale(None, reduced=ranks.is_reduced(cycles))
         raise
     # A checkpoint's recomputation has filled the cache again.
     weight_cache.clear()
@@ -89,7 +87,7 @@ def _block(
     if delay_unscale or (len(cycles) == 1 and cycles[0].phase is Phase.EMPTY):
         return
     # Ranks must reach the same verdict, so none is reached on gradients that have not been reduced.
-    reduced = is_reduced(cycles)
+    reduced = ranks.is_reduced(cycles)
     if reduced and not delay_check:
         Cycle.settle(cycles, scaler, loss)
     else:
@@ -124,4 +122,4 @@ def _enclosing_scale(cycles: list[Cycle]) -> Scale:
 def _scaled(loss: Tensor, scale: Scale) -> Tensor:
     if isinstance(scale, Tensor):
         return loss * scale
-    return loss if scale == 1 else loss * (constant(scale, loss.device) if type(loss) is Tensor else scale)
+    return loss if scale == 1 else loss * (unscaling.constant(scale, loss.device) if type(loss) is Tensor else scale)

@@ -36,8 +36,7 @@ class Stash:
 
 
 def _lists(weights: Weights) -> dict[str, object]:
-    narrow = [param for param in weights.direct if param.dtype in NARROW]
-    wide = [param for param in weights.direct if param.dtype not in NARROW]
+    narrow, wide = ([p for p in weights.direct if (p.dtype in NARROW) is kind] for kind in (True, False))
     if not weights.keeps_masters:
         return {"all_fp16_params": narrow, "all_fp32_params": wide}
     weight_of = {id(master.value): master.param for master in weights.masters}

@@ -12,8 +12,7 @@ from ..base.messages import say, warn_once
 from ..base.protocols import Closure, Optimizer
 from ..base.state import Region, current, thread
 from ..casts.regions import inside
-from . import masters, saved_copies
-from .accumulation import add_to_masters
+from . import accumulation, masters, saved_copies
 from .cycle import Cycle, Phase, Verdict, cycles
 
 # A closure that still overflows after the scale has been halved this often is not finite at any scale.
@@ -76,7 +75,7 @@ def _complete(cycle: Cycle) -> None:
     # The model's gradients are known to be unscaled only if nothing has ever been scaled.
     if all(other.scaler is None for other in cycles):
         with torch.no_grad():
-            add_to_masters(own, 1.0, None)
+            accumulation.add_to_masters(own, 1.0, None)
     else:
         warn_once(
             "optimizer.step() was called with no amp.scale_loss for this optimizer since its last step, so its "

@@ -12,22 +12,18 @@ import torch
 from torch import Tensor
 
 from ...core.base.compat import raw_data
-from ...core.training.cycle import Cycle
-from ...core.training.masters import Master
-from ...core.training.scalers import DeviceScaler
-from ...core.training.stash import Stash
-from ...core.training.weights import Weights
+from ...core.training import cycle, masters, scalers, stash, weights
 
 _STATEFUL = (
     torch.nn.Module,
     torch.optim.Optimizer,
     torch.optim.lr_scheduler.LRScheduler,
     torch.amp.GradScaler,
-    Stash,
-    Master,
-    Cycle,
-    Weights,
-    DeviceScaler,
+    stash.Stash,
+    masters.Master,
+    cycle.Cycle,
+    weights.Weights,
+    scalers.DeviceScaler,
 )
 
 

@@ -8,8 +8,7 @@ from typing import Any
 
 import torch
 
-from ...builtin import optimizers as supplied
-from ...builtin.optimizers.base import ForeachOptimizer
+from ...builtin.optimizers import FusedAdam, FusedLAMB, FusedNovoGrad, FusedSGD, base
 from ...core.base.imitation import imitate
 from ...core.base.protocols import Optimizer
 from ...core.base.state import installation
@@ -19,20 +18,16 @@ from .borrowing import real, twin
 
 
 def lend_steps(patches: Patches) -> None:
-    for ours in (supplied.FusedAdam, supplied.FusedLAMB, supplied.FusedNovoGrad, supplied.FusedSGD):
+    for ours in (FusedAdam, FusedLAMB, FusedNovoGrad, FusedSGD):
         theirs = real("apex.optimizers." + ours.__module__.rpartition(".")[2], ours.__name__)
         # ROCm's FusedLAMB names bf16, and refuses it all the same.
-        if theirs is not None and (ours is supplied.FusedLAMB or not _names_bfloat16(theirs.step)):
+        if theirs and (ours is FusedLAMB or "bfloat16" not in inspect.unwrap(theirs.step).__code__.co_names):
             # FusedSGD also writes the model's weights from the masters. Only ROCm's kernel can do that in bf16.
-            writes_model = ours is supplied.FusedSGD and installation.vendor != "ROCm"
+            writes_model = ours is FusedSGD and installation.vendor != "ROCm"
             _lend(patches, theirs, ours, writes_model)
 
 
-def _names_bfloat16(step: Function) -> bool:
-    return "bfloat16" in inspect.unwrap(step).__code__.co_names
-
-
-def _lend(patches: Patches, theirs: type[Optimizer], ours: type[ForeachOptimizer], writes_model: bool) -> None:
+def _lend(patches: Patches, theirs: type[Optimizer], ours: type[base.ForeachOptimizer], writes_model: bool) -> None:
     def meets_bfloat16(optimizer: Optimizer) -> bool:
         weights = [param for group in optimizer.param_groups for param in group["params"]]
         cycle = cycle_of(optimizer) if writes_model else None
@@ -41,7 +36,7 @@ def _lend(patches: Patches, theirs: type[Optimizer], ours: type[ForeachOptimizer
 
     def step(call: Function, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
         if meets_bfloat16(optimizer):
-            return ForeachOptimizer.step(twin(optimizer, ours), *args, **kwargs)
+            return base.ForeachOptimizer.step(twin(optimizer, ours), *args, **kwargs)
         return call(optimizer, *args, **kwargs)
 
     def load_state_dict(call: Function, optimizer: Optimizer, args: Args, kwargs: Kwargs) -> None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 from torch import Tensor
 
 from ...core.base.compat import autocast_enabled, autocast_off, widen
@@ -11,21 +13,15 @@ from ...core.casts.policies import Call
 from ...patching import Args, Function, Kwargs
 
 
-def norm(call: Function, _: None, args: Args, kwargs: Kwargs) -> Tensor:
-    """These kernels refuse input and weights of different dtypes, unless autocast makes apex narrow them all."""
-    refused = current.level.dtype is not None and not autocast_enabled("cuda")
-    if refused and len(float_dtypes((*args, *kwargs.values()))) > 1:
-        return _in_fp32(call, args, kwargs)
-    return mixed_norm(call, None, args, kwargs)
-
-
-def mixed_norm(call: Function, _: None, args: Args, kwargs: Kwargs) -> Tensor:
-    """apex narrows everything when autocast is on, and the built-in O1 keeps it on."""
-    if thread.region is Region.FP32 or (current.level.autocast and thread.region is Region.NORMAL):
-        return _in_fp32(call, args, kwargs)
+def norm(call: Function, _: None, args: Args, kwargs: Kwargs, mixes: bool = False) -> Tensor:
+    """Unless a kernel `mixes`, it refuses input and weights of different dtypes."""
+    level, region = current.level, thread.region
+    refused = not mixes and not autocast_enabled("cuda") and len(float_dtypes((*args, *kwargs.values()))) > 1
+    # apex narrows everything when autocast is on, and the built-in O1 keeps it on.
+    if region is Region.FP32 or (level.autocast and region is Region.NORMAL) or (level.dtype and refused):
+        with autocast_off(("cuda",)):
+            return Call(call, args, kwargs).run(widen)
     return call(*args, **kwargs)
 
 
-def _in_fp32(call: Function, args: Args, kwargs: Kwargs) -> Tensor:
-    with autocast_off(("cuda",)):
-        return Call(call, args, kwargs).run(widen)
+mixed_norm = functools.partial(norm, mixes=True)

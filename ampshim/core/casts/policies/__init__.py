@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from ....rules import Policy, Rule
 from .common import Call, Promote
-from .floats import AlwaysFloat, Float, Statistics, Window
+from .floats import AlwaysFloat, Float, Statistics, Window, asks_for_dtype
 from .products import Attention, Product, Recurrent
 from .writes import Fill, Write
 
-__all__ = ["Call", "policy_of"]
+__all__ = ["Call", "asks_for_dtype", "policy_of"]
 
 _CLASSES = {
     Policy.HALF: Product,

@@ -36,9 +36,8 @@ class Product(Promote):
 
     def apply(self, call: Call) -> Any:
         # Unlike the added rules, apex's own cast a call that has only fp32 tensors too.
-        if call.o1_dtype is not None and not self.rule.added and not call.written:
-            if call.args[0].dtype is not torch.float64:
-                return self.run_in(call, call.o1_dtype)
+        if call.o1_dtype and not self.rule.added and not call.written and call.args[0].dtype is not torch.float64:
+            return self.run_in(call, call.o1_dtype)
         return super().apply(call)
 
     def lacks_kernel(self, call: Call) -> bool:

@@ -47,11 +47,10 @@ class Fill(Promote):
     """Fits a constant to the call's dtype."""
 
     def may_act(self, args: Args, kwargs: Kwargs) -> bool:
-        takes_tensor = self.rule.constant_may_be_tensor
         for arg in (*args, *kwargs.values()) if kwargs else args:
             if isinstance(arg, (int, float)) and abs(arg) > _FP16_MAX:
                 return True
-        return self.rule.cpu_lacks or (takes_tensor and super().may_act(args, kwargs))
+        return self.rule.cpu_lacks or (self.rule.constant_may_be_tensor and super().may_act(args, kwargs))
 
     def apply(self, call: Call) -> Any:
         _fit_constants(self.rule, call, to_first=self.rule.constant_may_be_tensor)
