@@ -87,7 +87,7 @@ class Patches:
     def wrap(self, owner: object, name: str, wrapper: Wrapper) -> None:
         """Wrap a function with wrapt. Not for torch's ops: models hold those, and a wrapt proxy does not pickle."""
         live = [True]
-        self.set(owner, name, wrapt.FunctionWrapper(getattr(owner, name), wrapper, lambda: bool(live)), live)
+        self.set(owner, name, wrapt.FunctionWrapper(getattr(owner, name), wrapper, live), live)  # type: ignore[arg-type]
 
     def replace_generator(self, manager: Any, generator: Function) -> None:
         """Give a `contextlib.contextmanager` function a new body, which every alias of it then has too."""

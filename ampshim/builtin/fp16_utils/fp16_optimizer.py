@@ -10,7 +10,7 @@ from torch import Tensor
 from ...core.base.protocols import Closure, Optimizer, State
 from ...core.torch_patches.applying import When, apply
 from ...core.training import attaching, masters, ranks, scalers
-from ...core.training.cycle import Cycle, Verdict
+from ...core.training.cycle import SCALED_PHASES, Cycle, Verdict
 from .._engine.optimizer_wrapper import OptimizerWrapper
 from ..amp.scaler import LossScaler
 
@@ -82,7 +82,7 @@ class FP16_Optimizer(OptimizerWrapper):
             self.update_master_grads()
 
     def update_master_grads(self) -> None:
-        if self._cycle.is_scaled:
+        if self._cycle.phase in SCALED_PHASES:
             Cycle.settle([self._cycle], scalers.HostScaler(self.loss_scaler, 0))
             self.overflow = self._cycle.verdict is Verdict.OVERFLOW
 

@@ -30,7 +30,7 @@ AUTOCAST_KEYS = {"cuda": "AutocastCUDA", "cpu": "AutocastCPU"}
 HAS_FUNCTION_MODE = TORCH >= (2, 0)
 # Before 1.6, torch.stft and its kind call a read-only class, so there is nothing below them to patch.
 HAS_PATCHABLE_VF = hasattr(torch, "_VF") and TORCH >= (1, 6)
-_FOREACH_LIMIT = 2**31
+_FOREACH_LIMIT, _NOTHING = 2**31, contextlib.nullcontext()
 
 # These read and write `.data` through Tensor's own descriptor, so that a master does not take it for a script's write.
 _DATA: Any = Tensor.data
@@ -84,9 +84,7 @@ if TORCH >= (2, 3):
 
 def autocast_off(devices: tuple[str, ...]) -> ContextManager[object]:
     """Stop torch's autocast on some device types. Only torch 2.3 and later is ever given any."""
-    if not devices:
-        return contextlib.nullcontext()
-    return torch._C._ExcludeDispatchKeyGuard(_keys(*map(AUTOCAST_KEYS.__getitem__, devices)))
+    return torch._C._ExcludeDispatchKeyGuard(_keys(*map(AUTOCAST_KEYS.__getitem__, devices))) if devices else _NOTHING
 
 
 def untracked() -> ContextManager[object]:

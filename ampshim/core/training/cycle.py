@@ -38,7 +38,8 @@ class Verdict(enum.Enum):
     ON_DEVICE = "a flag on the device says so, and the optimizer's kernel reads it"
 
 
-_SCALED = (Phase.IN_BLOCK, Phase.SCALED, Phase.UNREDUCED)
+# In these phases, some gradients carry the scale.
+SCALED_PHASES = (Phase.IN_BLOCK, Phase.SCALED, Phase.UNREDUCED)
 
 
 class Cycle:
@@ -60,10 +61,6 @@ class Cycle:
         self._aside: accumulation.SetAside = []
         cycles.add(self)
 
-    @property
-    def is_scaled(self) -> bool:
-        return self.phase in _SCALED
-
     @staticmethod
     def open(group: Sequence[Cycle], scaler: HostScaler, scale: Scale, *, delayed: bool) -> None:
         """Get some optimizers ready for a pass whose gradients carry `scale`. The first to list a weight sees to it."""
@@ -71,24 +68,23 @@ class Cycle:
         shares = [(cycle, *cycle.weights.for_pass(taken)) for cycle in group]
         for cycle, direct, masters in shares:
             cycle.read_flag()
-            # Another optimizer is taking over weights whose gradients still carry this one's scale.
-            if cycle.is_scaled and (len(direct) < len(cycle._direct) or len(masters) < len(cycle._masters)):
+            # Another optimizer may be taking over weights whose gradients still carry this one's scale.
+            if cycle.phase in SCALED_PHASES and len(direct) + len(masters) < len(cycle._direct) + len(cycle._masters):
                 cycle.unscale(None)
         for cycle, direct, masters in shares:
+            carried = cycle.scale if cycle.phase in SCALED_PHASES else None
+            if masters:
+                accumulation.prepare_masters(masters, carried, scale)
+            if direct:
+                cycle._aside += accumulation.prepare_direct(
+                    direct,
+                    None if cycle.phase is Phase.UNREDUCED else carried,
+                    scale,
+                    delayed=delayed,
+                    overflowed=cycle.verdict is Verdict.OVERFLOW,
+                )
+            cycle.phase, cycle.scale, cycle.scaler = Phase.IN_BLOCK, scale, scaler
             cycle._direct, cycle._masters = direct, masters
-            cycle._prepare(scaler, scale, delayed)
-
-    def _prepare(self, scaler: HostScaler, scale: Scale, delayed: bool) -> None:
-        carried = self.scale if self.is_scaled else None
-        accumulation.prepare_masters(self._masters, carried, scale)
-        self._aside += accumulation.prepare_direct(
-            self._direct,
-            None if self.phase is Phase.UNREDUCED else carried,
-            scale,
-            delayed=delayed,
-            overflowed=self.verdict is Verdict.OVERFLOW,
-        )
-        self.phase, self.scale, self.scaler = Phase.IN_BLOCK, scale, scaler
 
     def close(self) -> None:
         """The pass has ended. If a step ran inside it, its gradients are already used up."""
@@ -101,14 +97,13 @@ class Cycle:
 
     def unscale(self, check: OverflowCheck | None, *, reduced: bool = True) -> None:
         """Unscale whatever carries the scale, and show `check` all that no check has seen."""
-        waits = bool(self._masters) and not reduced
         with untracked():
-            if self.is_scaled:
-                if self.phase is not Phase.UNREDUCED:
+            if self.phase in SCALED_PHASES:
+                if self._direct and self.phase is not Phase.UNREDUCED:
                     accumulation.unscale_direct(self._direct, self.scale, check, self._aside)
-                if not waits:
+                if self._masters and reduced:
                     accumulation.add_to_masters(self._masters, self.scale, check)
-                self.phase, self._aside = Phase.UNREDUCED if waits else Phase.UNSCALED, []
+                self.phase, self._aside = Phase.UNREDUCED if self._masters and not reduced else Phase.UNSCALED, []
             if check is not None and self.verdict is Verdict.UNCHECKED:
                 unscale([tensor.grad for tensor in self.weights.updated()], 1.0, check)
         if self.verdict is not Verdict.OVERFLOW:
@@ -134,9 +129,9 @@ class Cycle:
         """Do what `scale_loss` was told to put off, so that no step sees scaled or unchecked gradients."""
         if self.scaler is None or self.phase is Phase.EMPTY:
             return
-        if self.is_scaled or (self.verdict is Verdict.UNCHECKED and self.scaler.source.dynamic):
+        if self.phase in SCALED_PHASES or (self.verdict is Verdict.UNCHECKED and self.scaler.source.dynamic):
             # After delay_overflow_check, the script may have counted the pass itself.
-            Cycle.settle([self], self.scaler, counts=self.is_scaled)
+            Cycle.settle([self], self.scaler, counts=self.phase in SCALED_PHASES)
         else:
             accumulation.drop_discarded(self.weights.masters)
 
@@ -169,7 +164,7 @@ class Cycle:
             self.verdict = Verdict.UNCHECKED
         else:
             self.has_stepped = True
-        if not self.is_scaled:
+        if self.phase not in SCALED_PHASES:
             self.phase = Phase.EMPTY
         for master in self.weights.masters:
             master.has_new_grad = False

@@ -85,7 +85,10 @@ class DeviceScaler:
 
 
 def _read_back_first(name: str) -> Any:
-    return property(lambda self: self.on_host()[name], lambda self, value: self.on_host().update({name: value}))
+    return property(
+        lambda self: (self.__dict__ if self.on_device is None else self.on_host())[name],
+        lambda self, value: self.on_host().__setitem__(name, value),
+    )
 
 
 class MovableScale:

@@ -62,7 +62,7 @@ def _block(
     if not host.source.dynamic and host.scale() == 1 and not any(cycle.weights.keeps_masters for cycle in cycles):
         yield loss.float()
         return
-    if any(cycle.phase is Phase.IN_BLOCK for cycle in cycles):
+    if Phase.IN_BLOCK in [cycle.phase for cycle in cycles]:
         yield _scaled(loss.float(), _enclosing_scale(cycles))
         return
     scaler: Scaler = host
@@ -100,6 +100,7 @@ def _can_skip_on_device(cycle: Cycle) -> bool:
     weights = cycle.weights
     return (
         type(weights.optimizer) in _SKIP_ON_DEVICE
+        and weights.optimizer.param_groups[0].get("fused", False)
         and all(group.get("fused") for group in weights.optimizer.param_groups)
         and len(weights.attached) == 1
         and (cycle.phase, cycle.verdict) == (Phase.EMPTY, Verdict.CLEAN)

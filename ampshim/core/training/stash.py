@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ..base.compat import NARROW
-from .cycle import Cycle, Verdict
+from .cycle import SCALED_PHASES, Cycle, Verdict
 from .weights import Weights
 
 
@@ -23,7 +23,7 @@ class Stash:
 
     @property
     def params_have_scaled_gradients(self) -> bool:
-        return self.cycle.is_scaled
+        return self.cycle.phase in SCALED_PHASES
 
     def __getattr__(self, name: str) -> object:
         # FusedSGD reads the lists several times for each group, so they are kept until the groups change.

@@ -11,6 +11,9 @@ from torch import Tensor
 from ..base.compat import has_fused_unscale, multiply_each, suits_foreach
 from ..base.protocols import Scale
 
+# A flag that a check has read and found clear serves the next check on its device, which saves that one a launch.
+_clear_flags: dict[torch.device, Tensor] = {}
+
 
 class OverflowCheck:
     """Collects, on each device, whether a gradient was not finite."""
@@ -20,7 +23,8 @@ class OverflowCheck:
 
     def flag(self, device: torch.device) -> Tensor:
         if device not in self.flags:
-            self.flags[device] = torch.zeros((), dtype=torch.float32, device=device)
+            flag = _clear_flags.pop(device, None)
+            self.flags[device] = torch.zeros((), dtype=torch.float32, device=device) if flag is None else flag
         return self.flags[device]
 
     def found(self) -> bool:
@@ -28,7 +32,11 @@ class OverflowCheck:
         flags = list(self.flags.values())
         if len(flags) > 1:
             flags = [torch.stack([flag.to(flags[0].device) for flag in flags]).sum()]
-        return bool(flags) and flags[0].item() != 0
+        if flags and flags[0].item() != 0:
+            return True
+        _clear_flags.update(self.flags)
+        self.flags = {}
+        return False
 
 
 @functools.lru_cache(maxsize=2)
