@@ -15,11 +15,10 @@ from .installer.installation import install, status, uninstall
 from .installer.report import Status
 
 if TYPE_CHECKING:
-    from contextlib import _GeneratorContextManager
-
     from torch.nn import Module
 
     from .core.base.protocols import Optimizer
+    from .core.casts.fp32_region import Fp32
     from .core.hardware import Device
     from .diagnose.speed.causes import Explanation
 
@@ -27,14 +26,16 @@ __version__ = "0.1.0"
 __all__ = ["Status", "explain", "fp32", "install", "status", "uninstall"]
 
 
-def fp32() -> _GeneratorContextManager[None]:
+def fp32(*unwanted: object, **more: object) -> Fp32:
     """A context manager and decorator inside which matmuls, convolutions and RNNs compute in fp32.
 
-    It holds at every opt level and with 16-bit weights too, for the calling thread.
+    It takes no arguments. It holds at every opt level and with 16-bit weights too, for the calling thread.
     """
-    from .core.casts.fp32_region import fp32 as region
+    if unwanted or more:
+        raise TypeError("ampshim.fp32 takes no arguments. Write `with ampshim.fp32():`, or `@ampshim.fp32()`.")
+    from .core.casts.fp32_region import Fp32
 
-    return region()
+    return Fp32()
 
 
 def explain(

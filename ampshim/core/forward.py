@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import types
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..patching import MISSING, Args, Function, Kwargs, Patches
-from .base.compat import in_backward, is_compiling
+from .base.compat import NARROW, in_backward, is_compiling
 from .base.containers import map_nested
 from .base.protocols import State
 from .base.state import Region, current, thread
@@ -59,7 +60,9 @@ class CastForward:
             result = type(self.module).forward(self.module, *args, **kwargs)
         else:
             result = self.inner(*args, **kwargs)
-        return result if self.outputs is None else map_nested(functools.partial(to_dtype, self.outputs), result)
+        if self.outputs is None:
+            return result
+        return map_nested(functools.partial(to_dtype, self.outputs), result, functools.partial(_widen, self.outputs))
 
     @property
     def __wrapped__(self) -> Function:
@@ -75,7 +78,26 @@ class CastForward:
 def to_dtype(dtype: torch.dtype, value: Any) -> Any:
     if isinstance(value, Tensor):
         return weight_cache.convert(value, dtype) if value.dtype.is_floating_point else value
-    return value.to(dtype)
+    return _batch_to(dtype, value)
+
+
+def _widen(dtype: torch.dtype, value: object) -> object:
+    """apex leaves a record in a result alone. Its 16-bit tensors would overflow in the loss, so only those are cast."""
+    return to_dtype(dtype, value) if isinstance(value, Tensor) and value.dtype in NARROW else value
+
+
+def _batch_to(dtype: torch.dtype, batch: Any) -> object:
+    """apex calls `to(dtype)`. Many a batch's `to` names only a device, though some pass a dtype on as one."""
+    before = list(getattr(batch, "__dict__", {}).values())
+    try:
+        result = batch.to(dtype)
+    except (TypeError, AttributeError):
+        names = list(inspect.signature(batch.to).parameters) if inspect.ismethod(batch.to) else []
+        # The error stands, unless the dtype was mistaken for a device before the batch had changed.
+        if names[:1] != ["device"] or list(map(id, getattr(batch, "__dict__", {}).values())) != list(map(id, before)):
+            raise
+        result = batch.to(dtype=dtype) if "dtype" in names else batch
+    return batch if result is None else result
 
 
 def own_forward(model: torch.nn.Module) -> Function | None:

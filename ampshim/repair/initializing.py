@@ -11,8 +11,10 @@ import torch
 from ..core.base import arguments
 from ..core.base.compat import NARROW
 from ..core.base.imitation import lookup, replace
+from ..core.base.options import checked
 from ..core.base.protocols import Options
 from ..core.base.state import Level, current, installation
+from ..core.casts import buffers
 from ..core.forward import own_forward
 from ..core.torch_patches.applying import When, apply, in_force, start_level, stop_level
 from ..core.training.attaching import as_list, attach_all
@@ -33,12 +35,19 @@ def restore_on_undo(patches: Patches) -> None:
 
 
 def check(call: Function, _: None, args: Args, kwargs: Kwargs) -> object:
-    given = by_name(call, args, kwargs)
-    if given["enabled"]:
-        arguments.check_opt_level(given["opt_level"], amp("frontend").opt_levels)
-    else:
+    given = checked(by_name(call, args, kwargs), amp("frontend").opt_levels, even_unused=False)
+    if not given["enabled"]:
         stop_level()
-    return call(*args, **kwargs)
+    state, level = vars(amp_state()), current.level
+    before = dict(state)
+    try:
+        return call(**given)
+    except BaseException:
+        # apex replaces its options before it checks them. Those of a level that is still in force must stay.
+        if current.level is level:
+            state.clear()
+            state.update(before)
+        raise
 
 
 def set_up(call: Function, _: None, args: Args, kwargs: Kwargs) -> object:
@@ -47,10 +56,12 @@ def set_up(call: Function, _: None, args: Args, kwargs: Kwargs) -> object:
     options: Options = given["properties"]
     models, optimizers = arguments.model_list(given["models"]), as_list(given["optimizers"])
     forwards = [own_forward(each) for each in models]
+    takes_over = in_force("optimizer") and optimizer.can_take_over(optimizers)
+    model.refuse_early(models)
+    buffers.warn_of_ruined(models, options.cast_model_type, lambda norm: options.keep_batchnorm_fp32 and norm.affine)
     start_level(Level(options.cast_model_type if options.cast_model_type in NARROW else None))
     current.verbosity = amp_state().verbosity
-    takes_over = in_force("optimizer") and optimizer.can_take_over(optimizers)
-    result = call(**{**given, "optimizers": None} if takes_over else given)
+    result = call(**{**given, "models": models, "optimizers": None} if takes_over else given)
     if in_force("model"):
         for each, forward in zip(models, forwards):
             model.repair(each, forward, options.cast_model_type or None, given["cast_model_outputs"])

@@ -6,6 +6,7 @@ from typing import Any, ContextManager, Iterator
 
 from torch import Tensor
 
+from ..core.base.arguments import check_one_optimizer
 from ..core.base.protocols import Optimizer, Optimizers
 from ..core.training.scaling import scale_with, scaled_backward
 from ..patching import Args, Function, Kwargs
@@ -37,3 +38,8 @@ def handle_scale_loss(call: Function, handle: Any, args: Args, kwargs: Kwargs) -
     if handle._default_scaler is None:
         raise RuntimeError("After handle.wrap_optimizer(), use the scale_loss of the optimizer that it returned.")
     return scale_with(handle._default_scaler, 0, given["loss"], given["optimizer"])
+
+
+def master_params(call: Function, _: None, args: Args, kwargs: Kwargs) -> object:
+    check_one_optimizer(by_name(call, args, kwargs)["optimizer"])
+    return call(*args, **kwargs)

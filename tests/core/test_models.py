@@ -2,7 +2,6 @@
 
 import collections
 import copy
-import dataclasses
 import inspect
 import io
 import pickle
@@ -30,11 +29,6 @@ class Tagged(dict):
         self.tag = tag
 
 
-@dataclasses.dataclass(frozen=True)
-class Record:
-    value: torch.Tensor
-
-
 class Batch:
     def __init__(self, value):
         self.value = value
@@ -57,10 +51,8 @@ def block():
         (lambda t: collections.UserDict(a=t), lambda box: box["a"]),
         (lambda t: collections.deque([t], maxlen=1), lambda box: box[0]),
         (lambda t: types.MappingProxyType({"a": t}), lambda box: box["a"]),
-        (lambda t: types.SimpleNamespace(a=t), lambda box: box.a),
         (lambda t: Attributes(a=t), lambda box: box.a),
         (lambda t: Tagged("a", a=t), lambda box: box[box.tag]),
-        (Record, lambda box: box.value),
         (Batch, lambda box: box.value),
         (
             lambda t: nn.utils.rnn.pack_padded_sequence(t.unsqueeze(1), torch.tensor([len(t)], device="cpu")),

@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Sequence
 
 import torch
-from torch import Tensor
 from torch.nn import Module
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
@@ -27,16 +26,12 @@ def check(models: Sequence[Module], dtype: torch.dtype | None, *, allow_narrow: 
                 )
             if allow_narrow or state_dicts.is_hooked(module):
                 continue
-            for name, tensor in _own_tensors(module):
+            for name, tensor in module.named_parameters(recurse=False):
                 if tensor.dtype in NARROW:
                     raise RuntimeError(
                         f"Found {path + '.' if path else ''}{name} with type {tensor.dtype}, expected torch.float32. "
                         "Do not call .half() on a model before amp.initialize, which does the casting."
                     )
-
-
-def _own_tensors(module: Module) -> list[tuple[str, Tensor]]:
-    return [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
 
 
 def cast(model: Module, dtype: torch.dtype, *, keep_batchnorm: bool) -> None:
@@ -54,7 +49,7 @@ def cast(model: Module, dtype: torch.dtype, *, keep_batchnorm: bool) -> None:
 
 
 def cast_own(module: Module, dtype: torch.dtype) -> None:
-    for _, tensor in _own_tensors(module):
+    for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
         if tensor.is_floating_point() and tensor.dtype is not dtype:
             grad = tensor.grad if tensor.is_leaf else None
             widens = tensor.dtype in NARROW and dtype is torch.float32

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Iterator
 
 from torch import Tensor
 
+from ...core.base.arguments import check_one_optimizer
 from ...core.base.messages import is_first_rank
 from ...core.base.protocols import Optimizer
 from ...core.base.state import current
@@ -43,6 +44,11 @@ _amp_state = AmpState()
 
 def master_params(optimizer: Optimizer) -> Iterator[Tensor]:
     """The tensors that the optimizer updates: the fp32 masters at O2, and otherwise the model's weights."""
+    check_one_optimizer(optimizer)
+    return _updated_by(optimizer)
+
+
+def _updated_by(optimizer: Optimizer) -> Iterator[Tensor]:
     cycle = attaching.cycle_of(optimizer)
     if cycle is not None:
         cycle.weights.refresh()

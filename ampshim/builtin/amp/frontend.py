@@ -10,8 +10,10 @@ from ...core import hardware, state_dicts
 from ...core.base import arguments
 from ...core.base.compat import NARROW, raw_data
 from ...core.base.messages import say, world_size
+from ...core.base.options import checked
 from ...core.base.protocols import Optimizer, Optimizers, State
 from ...core.base.state import current, installation
+from ...core.casts import buffers
 from ...core.forward import cast_forward, own_forward
 from ...core.torch_patches.applying import When, apply, start_level, stop_level
 from ...core.training import attaching, scalers
@@ -19,7 +21,7 @@ from .._engine import levels, registries
 from .._engine import models as weights
 from ._amp_state import AmpState, _amp_state
 from .handle import AmpHandle, NoOpHandle
-from .properties import Properties, resolve
+from .properties import LEVELS, Properties, resolve
 from .scaler import LossScaler
 
 if TYPE_CHECKING:
@@ -50,6 +52,8 @@ def initialize(
     O0 is fp32. O1 casts op by op. O2 has a 16-bit model with fp32 masters and batch norm. O3 is all 16-bit.
     O4 and O5 are O1 and O2 in bf16. An option that is not None overrides the level's.
     """
+    # All checks come before the first change, so that a call that is refused leaves everything as it was.
+    given = checked(dict(locals()), LEVELS, even_unused=True)
     if not installation.active:
         raise RuntimeError("This apex.amp is ampshim's, and ampshim is not installed. Call ampshim.install() first.")
     if not enabled:
@@ -58,17 +62,7 @@ def initialize(
         _amp_state.opt_properties, _amp_state.loss_scalers, _amp_state.handle = Properties(), [], NoOpHandle()
         return arguments.result(models, optimizers)
 
-    # All checks come before the first change, so that a call that is refused leaves everything as it was.
-    overrides = {
-        "cast_model_type": cast_model_type,
-        "patch_torch_functions": patch_torch_functions,
-        "patch_torch_functions_type": patch_torch_functions_type,
-        "keep_batchnorm_fp32": keep_batchnorm_fp32,
-        "master_weights": master_weights,
-        "loss_scale": loss_scale,
-    }
-    options = resolve("O1" if opt_level is None else opt_level, overrides, bfloat16=installation.bfloat16)
-    loss_scalers = _make_scalers(options, num_losses, min_loss_scale, max_loss_scale)
+    options = resolve(given["opt_level"], given, bfloat16=installation.bfloat16)
     model_list, optimizer_list = arguments.model_list(models), attaching.as_list(optimizers)
     for optimizer in optimizer_list:
         if type(optimizer).__name__ == "FP16_Optimizer":
@@ -82,13 +76,18 @@ def initialize(
     if installation.bfloat16 and cast_model_outputs is torch.float16:
         cast_model_outputs = torch.bfloat16
 
+    buffers.warn_of_ruined(model_list, narrow_weights, lambda norm: options.keep_batchnorm_fp32)
     current.verbosity = 1 if verbosity is None else verbosity
     stop_level()
     _prepare(model_list, optimizer_list, options, cast_model_outputs)
     on_cpu = any(device.type == "cpu" for device in devices)
     start_level(levels.level_for(dtype, is_o1=options.patch_torch_functions, on_cpu=on_cpu))
     levels.follow_to_gpu(model_list)
-    _amp_state.opt_properties, _amp_state.loss_scalers = options, loss_scalers
+    _amp_state.opt_properties = options
+    _amp_state.loss_scalers = [
+        LossScaler(options.loss_scale, min_loss_scale=min_loss_scale, max_loss_scale=max_loss_scale or 2.0**24)
+        for _ in range(num_losses or 1)
+    ]
     _amp_state.min_loss_scale, _amp_state.max_loss_scale = min_loss_scale, max_loss_scale
     _amp_state.handle = AmpHandle(options.loss_scale) if current.level.is_o1 else NoOpHandle()
     settings = ", ".join(f"{name}={value}" for name, value in list(options.options.items())[2:] if value is not None)
@@ -96,17 +95,6 @@ def initialize(
     for observer in installation.on_initialize:
         observer(model_list, optimizer_list, options)
     return arguments.result(models, optimizers)
-
-
-def _make_scalers(
-    options: Properties, count: int | None, lowest: float | None, highest: float | None
-) -> list[LossScaler]:
-    count, highest = 1 if count is None else count, 2.0**24 if highest is None else highest
-    if not isinstance(count, int) or count < 1:
-        raise ValueError(f"num_losses must be a whole number of 1 or more, not {count!r}.")
-    if not 0 <= (lowest or 0) <= highest or highest <= 0:
-        raise ValueError(f"min_loss_scale={lowest} and max_loss_scale={highest} must be positive, and in that order.")
-    return [LossScaler(options.loss_scale, min_loss_scale=lowest, max_loss_scale=highest) for _ in range(count)]
 
 
 def _prepare(

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any, Mapping
 
 import torch
 
-from ...core.base.arguments import check_opt_level
 from ...core.base.compat import NARROW
 from ._amp_state import warn_or_err
 
@@ -54,15 +52,12 @@ class Properties:
 
 
 def resolve(opt_level: str, overrides: Mapping[str, object], *, bfloat16: bool) -> Properties:
-    check_opt_level(opt_level, LEVELS)
-    given = {name: value for name, value in overrides.items() if value is not None}
+    """The options of a level with these overrides, each of which has been checked by itself."""
+    given = {name: overrides[name] for name in _NAMES if overrides[name] is not None}
     _check_consistent(opt_level, given)
     properties = Properties()
     options = properties.options
     options.update(zip(_NAMES, LEVELS[opt_level]), enabled=True, opt_level=opt_level, **given)
-    options["keep_batchnorm_fp32"] = _flag("keep_batchnorm_fp32", options["keep_batchnorm_fp32"])
-    options["master_weights"] = _flag("master_weights", options["master_weights"])
-    options["loss_scale"] = _loss_scale(options["loss_scale"])
     if options["patch_torch_functions"] and not options["patch_torch_functions_type"]:
         options["patch_torch_functions_type"] = torch.float16
     if bfloat16 and properties.narrow_dtype() is torch.float16:
@@ -72,8 +67,6 @@ def resolve(opt_level: str, overrides: Mapping[str, object], *, bfloat16: bool) 
 
 def _check_consistent(level: str, given: Mapping[str, object]) -> None:
     model_type = given.get("cast_model_type", False)
-    if model_type is not False and not getattr(model_type, "is_floating_point", False):
-        raise TypeError(f"cast_model_type must be a floating-point torch.dtype or False, not {model_type!r}.")
     function_type = LEVELS[level][2]
     if given.get("patch_torch_functions_type", function_type) is not function_type:
         warn_or_err(f"patch_torch_functions_type does not fit {level}. Use O1 for float16, or O4 for bfloat16.")
@@ -86,23 +79,3 @@ def _check_consistent(level: str, given: Mapping[str, object]) -> None:
     for name in ("keep_batchnorm_fp32", "master_weights"):
         if name in given:
             warn_or_err(f"{level} keeps the weights in fp32, so {name} has no meaning. Leave it None, or use O2.")
-
-
-def _flag(name: str, value: object) -> bool | None:
-    """An option as a bool. It may come as a string, because scripts pass it straight from argparse."""
-    if value is None or value in (True, False, "True", "False"):
-        return None if value is None else value in (True, "True")
-    raise ValueError(f"{name} must be True, False, 'True', 'False' or None, not {value!r}.")
-
-
-def _loss_scale(value: float | str) -> float | str:
-    if value == "dynamic":
-        return "dynamic"
-    problem = ValueError(f"loss_scale must be 'dynamic' or a positive number, not {value!r}.")
-    try:
-        scale = float(value)
-    except (TypeError, ValueError):
-        raise problem from None
-    if not 0 < scale < math.inf:
-        raise problem
-    return scale

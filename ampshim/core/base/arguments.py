@@ -2,19 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any, Collection
+from typing import Any
 
 import torch
-
-
-def check_opt_level(level: object, known: Collection[str]) -> None:
-    if isinstance(level, str) and level in known:
-        return
-    text = str(level).strip()
-    meant = "O" + text[-1:] if len(text) <= 2 and text[:-1] in ("", "0", "o", "O") else None
-    advice = f'Did you mean "{meant}"? It starts with the capital letter O.' if meant in known else ""
-    levels = ", ".join(f'"{name}"' for name in sorted(known))
-    raise RuntimeError(f"Unexpected optimization level {level!r}. {advice or f'Use one of {levels}.'}")
 
 
 def model_list(models: object) -> list[torch.nn.Module]:
@@ -26,6 +16,14 @@ def model_list(models: object) -> list[torch.nn.Module]:
                 "amp.initialize takes the model first, then the optimizer."
             )
     return found
+
+
+def check_one_optimizer(optimizer: object) -> None:
+    if not hasattr(optimizer, "param_groups"):
+        raise TypeError(
+            f"amp.master_params takes one optimizer, not a {type(optimizer).__name__}. "
+            "For several, chain the results: itertools.chain(*map(amp.master_params, optimizers))."
+        )
 
 
 def result(models: object, optimizers: object) -> object:

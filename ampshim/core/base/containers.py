@@ -52,26 +52,27 @@ def map_arguments(cast: Callable[[Tensor], Tensor], value: Any) -> Any:
     return value
 
 
-def map_nested(cast: Function, value: Any) -> Any:
+def map_nested(cast: Function, value: Any, in_records: Function | None = None) -> Any:
     """Cast whatever a model takes or returns. Containers keep their type, and their identity if nothing changes.
 
-    As in apex, `cast` also gets the objects that have a `to` method, such as a custom batch.
+    As in apex, `cast` also gets the objects that have a `to` method, such as a custom batch, and a dataclass or
+    a namespace is left alone. To go inside those, pass the cast that applies there as `in_records`.
     """
     if isinstance(value, Tensor):
         return cast(value)
     if isinstance(value, _LEAVES):
         return value
     if isinstance(value, Mapping):
-        return _map_mapping(cast, value)
-    if hasattr(value, "to") and not isinstance(value, PackedSequence):
+        return _map_mapping(cast, value, in_records)
+    if callable(getattr(value, "to", None)) and not isinstance(value, PackedSequence):
         return cast(value)
     if isinstance(value, (tuple, list, set, frozenset, collections.deque, collections.UserList)):
-        items = [map_nested(cast, item) for item in value]
+        items = [map_nested(cast, item, in_records) for item in value]
         return value if all(new is old for new, old in zip(items, value)) else _rebuild(value, items)
-    if dataclasses.is_dataclass(value):
-        return _map_fields(cast, value, [field.name for field in dataclasses.fields(value)])
-    if isinstance(value, types.SimpleNamespace):
-        return _map_fields(cast, value, list(vars(value)))
+    if in_records is not None and dataclasses.is_dataclass(value):
+        return _map_fields(in_records, value, [field.name for field in dataclasses.fields(value)])
+    if in_records is not None and isinstance(value, types.SimpleNamespace):
+        return _map_fields(in_records, value, list(vars(value)))
     return value
 
 
@@ -83,17 +84,17 @@ def tensors_in(value: object) -> list[Tensor]:
             found.append(item)
         return item
 
-    map_nested(collect, value)
+    map_nested(collect, value, collect)
     return found
 
 
-def _changes(cast: Function, items: Iterable[tuple[Key, object]]) -> dict[Key, object]:
-    results = [(key, old, map_nested(cast, old)) for key, old in items]
+def _changes(cast: Function, items: Iterable[tuple[Key, object]], in_records: Function | None) -> dict[Key, object]:
+    results = [(key, old, map_nested(cast, old, in_records)) for key, old in items]
     return {key: new for key, old, new in results if new is not old}
 
 
-def _map_mapping(cast: Function, mapping: Any) -> object:
-    changes = _changes(cast, mapping.items())
+def _map_mapping(cast: Function, mapping: Any, in_records: Function | None) -> object:
+    changes = _changes(cast, mapping.items(), in_records)
     if not changes:
         return mapping
     if type(mapping) is dict or not isinstance(mapping, MutableMapping):
@@ -145,7 +146,7 @@ def _rebuild(original: Any, items: list[object]) -> object:
 
 
 def _map_fields(cast: Function, record: object, names: list[str]) -> object:
-    changes = _changes(cast, [(name, getattr(record, name, None)) for name in names])
+    changes = _changes(cast, [(name, getattr(record, name, None)) for name in names], cast)
     if not changes:
         return record
     result = copy.copy(record)

@@ -58,6 +58,7 @@ class Options(Protocol):
     enabled: bool
     opt_level: str
     cast_model_type: torch.dtype | None
+    keep_batchnorm_fp32: bool | None
     master_weights: bool | None
 
 

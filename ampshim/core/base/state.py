@@ -61,7 +61,8 @@ class Installation:
         self.patches = Patches()
         # These are called after each amp.initialize.
         self.on_initialize: list[Callable[[list[torch.nn.Module], list[Optimizer], Options], None]] = []
-        # These are called after each check on the host, with the loss, its scale, and whether the pass overflowed.
+        # These are called with the loss, its scale, and whether the pass overflowed: after each check on the host,
+        # and when the host learns that the device has skipped steps.
         self.on_verdict: list[Callable[[torch.Tensor | None, LossScale, bool], None]] = []
 
 

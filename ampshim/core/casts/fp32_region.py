@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any, Iterator
+import inspect
+from typing import Any, Iterator, TypeVar
 
 import torch
 
@@ -14,6 +15,9 @@ from ..base.state import Region, current, installation, thread
 from . import guards, regions
 from .policies import Call, policy_of
 
+F = TypeVar("F", bound=Function)
+
+_RESUMABLE = (inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction)
 # By a function's name, this has its op's policy, and whether that form of the op is in place.
 _POLICIES = {
     name: (policy_of(rule), guards.is_in_place(rule, name))
@@ -22,6 +26,29 @@ _POLICIES = {
     for base in (rule.name, *rule.kernels)
     for name in (base, base + "_")
 }
+
+
+class Fp32:
+    """What `ampshim.fp32()` returns."""
+
+    def __init__(self) -> None:
+        self._region = fp32()
+
+    def __enter__(self) -> None:
+        self._region.__enter__()
+
+    def __exit__(self, *exception: Any) -> bool | None:
+        return self._region.__exit__(*exception)
+
+    def __call__(self, function: F) -> F:
+        if inspect.isclass(function):
+            raise TypeError("@ampshim.fp32() on a class would cover only its constructor. Put it on `forward`.")
+        if any(is_kind(function) for is_kind in _RESUMABLE):
+            raise TypeError(
+                "@ampshim.fp32() would end before a generator or a coroutine starts to run. "
+                "Use `with ampshim.fp32():` inside it, around code that does not yield or await."
+            )
+        return self._region(function)
 
 
 @contextlib.contextmanager

@@ -92,11 +92,14 @@ TABLE = (
         Patch("apex.amp.amp:register_half_function register_bfloat16_function register_float_function "
               "register_promote_function", "repair.registration:register", "A rule holds from when it is registered."),
     ]),
-    Fix("model", [APEX], "A copy of a model runs the original's weights, and a model cannot be pickled."),
+    Fix("model", [APEX], "A copy of a model runs the original's weights, and a model cannot be pickled.", [
+        Patch("apex.amp._initialize:check_params_fp32", "repair.model:check_params", "An fp16 buffer is accepted."),
+    ]),
     Fix("optimizer", [APEX],
         "Masters drift from the model, schedulers and closures break, and each gradient costs a host sync.", [
         Patch("apex.amp.handle:scale_loss", "repair.optimizer:scale_loss", "It runs ampshim's gradient cycle.", BODY),
         Patch("apex.amp.handle:AmpHandle.scale_loss", "repair.optimizer:handle_scale_loss", "It runs the cycle too."),
+        Patch("apex.amp._amp_state:master_params", "repair.optimizer:master_params", "Its argument is checked."),
     ]),
     Fix("loss_scale", [APEX], "The loss scale falls to zero, or amp.state_dict() fails.", [
         Patch("apex.amp.scaler:LossScaler.update_scale", "repair.loss_scale:update_scale", "The scale has a floor."),
@@ -177,7 +180,7 @@ TABLE = (
     Fix("apex engine", [APEX], None, [
         Patch("apex.amp._amp_state:_amp_state", "repair.initializing:restore_on_undo",
               "`uninstall()` puts apex's own state back.", CUSTOM),
-        Patch("apex.amp.frontend:initialize", "repair.initializing:check", "A mistyped opt level gets a clear error."),
+        Patch("apex.amp.frontend:initialize", "repair.initializing:check", "Its options are checked first."),
         Patch("apex.amp.frontend:_initialize", "repair.initializing:set_up",
               "It ends the level before, and sets up what the fixes `model` and `optimizer` need."),
         Patch("apex.amp.amp:init", "repair.initializing:init",

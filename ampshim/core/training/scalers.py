@@ -122,6 +122,8 @@ class MovableScale:
             attributes.update(_loss_scale=scale, _unskipped=int(clean))
             if skips:
                 say(f"Gradient overflow.  Skipped {int(skips)} of the last {scaler.passes} steps, loss scale {scale}")
+                for observer in installation.on_verdict:
+                    observer(None, scaler.host.source, True)
         return attributes
 
     __getstate__ = on_host
@@ -144,12 +146,12 @@ def load(amp_state: AmpState, state: Mapping[str, State], *, keep_scale: bool = 
     """With `keep_scale`, the saved scale is left out: bf16 needs none, whatever an fp16 run had reached."""
     if not hasattr(amp_state, "opt_properties"):
         raise RuntimeError("amp.load_state_dict was called before amp.initialize. Initialize first, then load.")
+    cure = "amp.load_state_dict takes what amp.state_dict() returned, such as checkpoint['amp']."
+    if not hasattr(state, "items"):
+        raise TypeError(f"The state_dict is a {type(state).__name__}. {cure}")
     unexpected = [key for key in state if "loss_scaler" not in str(key)]
     if unexpected:
-        raise RuntimeError(
-            f"Unexpected key(s) in state_dict: {', '.join(map(repr, unexpected))}. "
-            "amp.load_state_dict takes what amp.state_dict() returned, such as checkpoint['amp']."
-        )
+        raise RuntimeError(f"Unexpected key(s) in state_dict: {', '.join(map(repr, unexpected))}. {cure}")
     saved = [_parse(key, entry) for key, entry in state.items()]
     if not amp_state.opt_properties.enabled:
         return

@@ -8,6 +8,8 @@ from typing import Iterator
 import torch
 from torch import Tensor
 
+from ..base.messages import warn_once
+from ..base.options import check_flag
 from ..base.protocols import AmpState, LossScale, Optimizers, Scale
 from ..casts import weight_cache
 from . import attaching, ranks, unscaling
@@ -38,11 +40,17 @@ def scaled_backward(
     if not options["enabled"]:
         return (each for each in [loss])
     scales = amp_state.loss_scalers
+    if type(loss_id) is not int and not hasattr(loss_id, "__index__"):
+        raise TypeError(f"loss_id must be a whole number, not a {type(loss_id).__name__}. Pass options by keyword.")
     if not -len(scales) <= loss_id < len(scales):
         raise IndexError(
             f"loss_id={loss_id}, but amp was initialized with num_losses={len(scales)}. "
             f"Pass num_losses={loss_id + 1} to amp.initialize."
         )
+    if delay_unscale or delay_overflow_check:
+        check_flag("delay_unscale", delay_unscale)
+        check_flag("delay_overflow_check", delay_overflow_check)
+    _check(scales[loss_id], loss, optimizers)
     cycles = attaching.adopt(optimizers, keeps_masters=bool(options["master_weights"]), exact=exact)
     return _block(loss, cycles, HostScaler(scales[loss_id], loss_id), delay_unscale, delay_overflow_check)
 
@@ -50,8 +58,19 @@ def scaled_backward(
 @contextlib.contextmanager
 def scale_with(source: LossScale, loss_id: int, loss: Tensor, optimizers: Optimizers) -> Iterator[Tensor]:
     """`scale_loss` for the handle of `amp.init()`, which has its own loss scale and no masters."""
+    _check(source, loss, optimizers)
     cycles = attaching.adopt(optimizers, keeps_masters=False, exact=False)
     return _block(loss, cycles, HostScaler(source, loss_id), False, False)
+
+
+def _check(source: LossScale, loss: object, optimizers: Optimizers) -> None:
+    if not isinstance(loss, Tensor):
+        raise TypeError(f"The loss must be a tensor, not a {type(loss).__name__}. Call scale_loss(loss, optimizer).")
+    if optimizers is None and (source.dynamic or source.loss_scale() != 1):
+        warn_once(
+            "amp.scale_loss was given None for its optimizers, so the gradients stay scaled. "
+            "Pass the optimizer, or [] if you mean to unscale them yourself."
+        )
 
 
 def _block(

@@ -45,6 +45,7 @@ class Advisor:
             if self.watch is not None and self.watch.scaler is scaler and self.watch.count_clean_pass():
                 self.stop_watching()
             return
+        self._check_statistics()
         if self.has_reported:
             return
         if self.watch is not None and self.watch.has_seen_a_pass():
@@ -64,6 +65,25 @@ class Advisor:
         elif not self.has_noted and current.verbosity > 0 and is_first_rank():
             self.has_noted = True
             log.warning("ampshim: a few skipped steps are normal, while the loss scale finds its level.")
+
+    def _check_statistics(self) -> None:
+        """A skipped step saves the weights, but a norm has already taken the overflow into its running statistics."""
+        norms = [
+            (name, buffer.detach().float().mul(0).sum())
+            for model in (ref() for ref in reversed(self.models))
+            for name, module in (model.named_modules() if model is not None else ())
+            for buffer in (module.buffers(recurse=False) if hasattr(module, "reset_running_stats") else ())
+            if type(buffer) is torch.Tensor
+        ]
+        # One sync says whether any is spoiled, and only then is each looked at.
+        if not norms or not math.isnan(torch.stack([total.to(norms[0][1].device) for _, total in norms]).sum()):
+            return
+        spoiled = next(name for name, total in norms if math.isnan(total))
+        warn_once(
+            f"an overflow has left the running statistics of '{spoiled}' not finite, so in eval() the model will "
+            "give NaN. Call reset_running_stats() on each such norm, or resume from a checkpoint, and run the layer "
+            "before it inside ampshim.fp32()."
+        )
 
     def stop_watching(self) -> None:
         if self.watch is not None:

@@ -39,6 +39,15 @@ def explain(
     device: hardware.Device | None,
 ) -> Explanation:
     _check_steps(steps)
+    if model is not None and not isinstance(model, torch.nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not a {type(model).__name__}.")
+    if device is not None and not isinstance(device, hardware.Device):
+        raise TypeError(
+            f"device describes other hardware, as in ampshim.core.hardware.Device.cuda('A100', (8, 0)), and is not "
+            f"{device!r}. To measure on a device, move the model there, and leave this out."
+        )
+    if not (optimizer is None or isinstance(optimizer, (list, tuple)) or hasattr(optimizer, "step")):
+        raise TypeError(f"optimizer must be a torch.optim object, not a {type(optimizer).__name__}.")
     if isinstance(subject, torch.nn.Module):
         model, step, state = subject, _step_of(subject, batch, optimizer), [subject, optimizer, batch]
     elif callable(subject):
