@@ -12,10 +12,12 @@ are torch's own, and the numbers come from CPU kernels. docs/support.md says wha
     site/           on PYTHONPATH, it gives child processes the devices
 """
 
+import atexit
 import ctypes
 import importlib.machinery
 import os
 import sys
+import time
 from pathlib import Path
 
 from . import build
@@ -53,3 +55,6 @@ def install():
     if "torch" in sys.modules:
         raise RuntimeError("torch is already imported, so it is too late to give it a simulated CUDA device.")
     sys.meta_path.insert(0, _AroundImport())
+    # A device's thread needs the GIL just after a backward pass. If Python is already shutting down by then, the
+    # process aborts. This pause lets the thread have it first.
+    atexit.register(lambda: "torch" in sys.modules and time.sleep(0.1))
