@@ -1,8 +1,10 @@
 """Each verdict of explain, on a model that is built to earn it. The margins are wide, since these are measured."""
 
 import copy
+import dataclasses
 import random
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -20,6 +22,19 @@ V100 = Device.cuda("Tesla V100", (7, 0))
 
 def heavy(width=512):
     return nn.Sequential(nn.Linear(width, width), nn.Linear(width, width)), torch.ones(1024, width)
+
+
+def explain_paced(*subject, device):
+    """With the clock taken out: each product takes a millisecond, and nothing else takes any time."""
+    from ampshim.diagnose.speed.causes import judge
+
+    def paced(recording, *args, **kwargs):
+        ops = [dataclasses.replace(op, seconds=1e-3 * op.is_product) for op in recording.counted[0]]
+        recording.counted, recording.clocked = [ops], [(sum(op.seconds for op in ops), 0.0)]
+        return judge(recording, *args, **kwargs)
+
+    with mock.patch("ampshim.diagnose.speed.explain.judge", paced):
+        return ampshim.explain(*subject, device=device, steps=1)
 
 
 def kinds(explanation):
@@ -52,13 +67,13 @@ def test_a_model_of_large_matmuls_gains():
     ],
 )
 def test_hardware_verdicts(device, dtype, said):
-    explanation = ampshim.explain(*heavy(), device=device, steps=3)
+    explanation = explain_paced(*heavy(8), device=device)
     assert said in str(explanation) and explanation.helps == (dtype is not None)
     assert explanation.dtype == dtype if dtype else (explanation.level, kinds(explanation)[0]) == ("O0", "hardware")
 
 
 def test_tf32_leaves_less_to_gain():
-    explanation = ampshim.explain(nn.Conv1d(128, 128, 9), torch.ones(16, 128, 256), device=Device.cuda("A100", (8, 0)))
+    explanation = explain_paced(nn.Conv1d(8, 8, 9), torch.ones(16, 8, 16), device=Device.cuda("A100", (8, 0)))
     assert "TF32" in str(explanation) and explanation.speedup <= 2
 
 
@@ -68,11 +83,11 @@ def test_tf32_leaves_less_to_gain():
 def test_tf32_is_read_from_torchs_flags(kind, allowed, flag):
     """In a process of its own: torch refuses to read the old flags once the new ones have been set."""
     owner = "cuda.matmul" if kind == "matmul" else "cudnn" if flag == "allow_tf32" else "cudnn.conv"
-    subject = "nn.Conv1d(128, 128, 9), torch.ones(16, 128, 256)" if kind == "conv" else "*heavy()"
+    subject = "nn.Conv1d(8, 8, 9), torch.ones(16, 8, 16)" if kind == "conv" else "*heavy(8)"
     code = f"""
         from tests.diagnose.test_explain import *
         torch.backends.{owner}.{flag} = {allowed if flag == "allow_tf32" else "tf32" if allowed else "ieee"!r}
-        explanation = ampshim.explain({subject}, device=Device.cuda("A100", (8, 0)))
+        explanation = explain_paced({subject}, device=Device.cuda("A100", (8, 0)))
         print(explanation.speedup, explanation)
     """
     output = run_code(code).stdout
