@@ -53,15 +53,16 @@ class CastForward:
             if thread.region is Region.FP32 and inputs is not None:
                 inputs = torch.float32
         if inputs is not None:
-            cast = functools.partial(to_dtype, inputs)
-            args = tuple([map_nested(cast, arg) for arg in args])
-            kwargs = kwargs and {name: map_nested(cast, arg) for name, arg in kwargs.items()}
+            args = tuple([_cast_input(inputs, arg) for arg in args])
+            kwargs = kwargs and {name: _cast_input(inputs, arg) for name, arg in kwargs.items()}
         if self.inner is None:
             result = type(self.module).forward(self.module, *args, **kwargs)
         else:
             result = self.inner(*args, **kwargs)
         if self.outputs is None:
             return result
+        if type(result) is Tensor:
+            return to_dtype(self.outputs, result)
         return map_nested(functools.partial(to_dtype, self.outputs), result, functools.partial(_widen, self.outputs))
 
     @property
@@ -73,6 +74,10 @@ class CastForward:
         if name in _DESCRIPTIVE:
             return getattr(self.__wrapped__, name)
         raise AttributeError(name)
+
+
+def _cast_input(dtype: torch.dtype, value: object) -> object:
+    return to_dtype(dtype, value) if type(value) is Tensor else map_nested(functools.partial(to_dtype, dtype), value)
 
 
 def to_dtype(dtype: torch.dtype, value: Any) -> Any:

@@ -76,15 +76,15 @@ if TORCH >= (2, 3):
 
     @functools.lru_cache(maxsize=None)
     def _keys(*names: str) -> torch._C.DispatchKeySet:
-        sets = [torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, name)) for name in names]
+        sets = [torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, AUTOCAST_KEYS.get(name, name))) for name in names]
         return functools.reduce(operator.or_, sets)
 
-    _TRACKING = _keys("ADInplaceOrView", "AutogradFunctionality", *AUTOCAST_KEYS.values())
+    _TRACKING = _keys("ADInplaceOrView", "AutogradFunctionality", *AUTOCAST_KEYS)
 
 
 def autocast_off(devices: tuple[str, ...]) -> ContextManager[object]:
     """Stop torch's autocast on some device types. Only torch 2.3 and later is ever given any."""
-    return torch._C._ExcludeDispatchKeyGuard(_keys(*map(AUTOCAST_KEYS.__getitem__, devices))) if devices else _NOTHING
+    return torch._C._ExcludeDispatchKeyGuard(_keys(*devices)) if devices else _NOTHING
 
 
 def untracked() -> ContextManager[object]:

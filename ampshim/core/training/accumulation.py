@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import List, Sequence, Tuple
 
@@ -11,11 +12,13 @@ from torch import Tensor
 from ..base.compat import NARROW, add_each, copy_each
 from ..base.messages import world_size
 from ..base.protocols import Scale
-from .masters import Master
+from .masters import Layout, Master
 from .unscaling import OverflowCheck, rescale, unscale
 
 # Each weight stands with the gradient that it had before a pass.
 SetAside = List[Tuple[Tensor, Tensor]]
+# A gradient lies in the buffer of this index, with this shape, these strides and this offset.
+_Place = Tuple[int, Sequence[int], Sequence[int], int]
 
 # Small gradients share a flat buffer of at most this many elements, and a larger one is allocated alone. CUDA's
 # allocator can then use the blocks that the backward pass has just freed, and need not reserve more.
@@ -59,14 +62,15 @@ def prepare_masters(masters: Sequence[Master], carried: Scale | None, scale: Sca
             rescale([master.param.grad for master in masters], float(scale) / float(carried))
         return
     for master in masters:
-        if master.value.grad is not None and (not master.has_new_grad or master.param.grad is None):
+        if not master.has_new_grad or master.param.grad is None:
             master.value.grad = None
         master.param.grad = None
 
 
 def add_to_masters(masters: Sequence[Master], scale: Scale, check: OverflowCheck | None) -> None:
     """Add the 16-bit gradients, unscaled, to those of the masters. The 16-bit ones stay scaled, as in apex."""
-    dense, grads, devices = [], [], []
+    by_device: dict[torch.device, tuple[list[Master], list[Tensor]]] = {}
+    device = None
     for master in masters:
         grad = master.param.grad
         if grad is None:
@@ -80,16 +84,14 @@ def add_to_masters(masters: Sequence[Master], scale: Scale, check: OverflowCheck
             value, fresh = master.value, grad.to(torch.float32, copy=True)
             unscale([fresh], scale, check)
             value.grad = fresh if value.grad is None else _add(value.grad, fresh)
-        else:
-            dense.append(master)
-            grads.append(grad)
-            devices.append(master.layout.device)
-    if dense and devices.count(devices[0]) == len(devices):
+            continue
+        if master.layout.device is not device:
+            device = master.layout.device
+            dense, grads = by_device.setdefault(device, ([], []))
+        dense.append(master)
+        grads.append(grad)
+    for dense, grads in by_device.values():
         _move(dense, grads, scale, check)
-        return
-    for device in dict.fromkeys(devices):
-        here = [index for index, each in enumerate(devices) if each == device]
-        _move([dense[index] for index in here], [grads[index] for index in here], scale, check)
 
 
 def _move(masters: list[Master], grads: list[Tensor], scale: Scale, check: OverflowCheck | None) -> None:
@@ -118,10 +120,21 @@ def _move(masters: list[Master], grads: list[Tensor], scale: Scale, check: Overf
 
 def _allocate(masters: list[Master]) -> tuple[list[Tensor], list[Tensor]]:
     """Flat buffers, and each master's view of one. They are new each step, so that they are free during forward."""
+    sizes, padded, places = _plan(tuple([master.layout for master in masters]))
+    # The overflow check reads the padding too, which nothing else writes.
+    like = masters[0].value
+    buffers = [like.new_zeros(size) if index in padded else like.new_empty(size) for index, size in enumerate(sizes)]
+    views = [buffers[index].as_strided(shape, strides, offset) for index, shape, strides, offset in places]
+    return [buffer for buffer, size in zip(buffers, sizes) if size], views
+
+
+@functools.lru_cache(maxsize=64)
+def _plan(layouts: tuple[Layout, ...]) -> tuple[list[int], set[int], list[_Place]]:
+    """The buffers' sizes, the indices of those that have padding, and each gradient's place."""
     sizes, padded, places = [0], set(), []
     shared = 0
-    for master in masters:
-        shape, strides, length, padding, _ = master.layout
+    for layout in layouts:
+        shape, strides, length, padding = layout.shape, layout.strides, layout.length, layout.padding
         index = shared
         if sizes[shared] + length > _MOST_SHARED:
             index = len(sizes)
@@ -131,11 +144,7 @@ def _allocate(masters: list[Master]) -> tuple[list[Tensor], list[Tensor]]:
         sizes[index] += length
         if padding:
             padded.add(index)
-    # The overflow check reads the padding too, which nothing else writes.
-    like = masters[0].value
-    buffers = [like.new_zeros(size) if index in padded else like.new_empty(size) for index, size in enumerate(sizes)]
-    views = [buffers[index].as_strided(shape, strides, offset) for index, shape, strides, offset in places]
-    return [buffer for buffer, size in zip(buffers, sizes) if size], views
+    return sizes, padded, places
 
 
 def drop_discarded(masters: Sequence[Master]) -> None:

@@ -67,7 +67,8 @@ class Cycle:
         taken: set[int] | None = set() if len(group) > 1 else None
         shares = [(cycle, *cycle.weights.for_pass(taken)) for cycle in group]
         for cycle, direct, masters in shares:
-            cycle.read_flag()
+            if cycle._flag is not None:
+                cycle.read_flag()
             # Another optimizer may be taking over weights whose gradients still carry this one's scale.
             if cycle.phase in SCALED_PHASES and len(direct) + len(masters) < len(cycle._direct) + len(cycle._masters):
                 cycle.unscale(None)
@@ -132,7 +133,7 @@ class Cycle:
         if self.phase in SCALED_PHASES or (self.verdict is Verdict.UNCHECKED and self.scaler.source.dynamic):
             # After delay_overflow_check, the script may have counted the pass itself.
             Cycle.settle([self], self.scaler, counts=self.phase in SCALED_PHASES)
-        else:
+        elif self._masters:
             accumulation.drop_discarded(self.weights.masters)
 
     def read_flag(self) -> None:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
-from typing import NamedTuple, Sequence
+from typing import Sequence
 
 import torch
 from torch import Tensor
@@ -12,16 +13,18 @@ from ..base.compat import copy_each, raw_data, untracked
 
 # A Master holds its weight, so the id stays unique.
 _by_param: weakref.WeakValueDictionary[int, Master] = weakref.WeakValueDictionary()
+# With one object for each device, devices can be compared by identity.
+_one_of = functools.lru_cache(maxsize=None)(torch.device)
 
 
-class Layout(NamedTuple):
+class Layout:
     """How a master's gradient lies in a flat buffer. `length` includes the padding that follows it."""
 
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    length: int
-    padding: int
-    device: torch.device
+    def __init__(self, value: Tensor) -> None:
+        self.shape, self.strides, self.device = tuple(value.shape), value.stride(), _one_of(value.device)
+        # CUDA's multi-tensor kernels load four elements at a time, from aligned addresses.
+        self.padding = -value.numel() % 4
+        self.length = value.numel() + self.padding
 
 
 class Master:
@@ -43,7 +46,7 @@ class Master:
         # These are the Weights of the optimizers that update it. It is shared once there have been two.
         self.owners: weakref.WeakSet[object] = weakref.WeakSet()
         self.shared = False
-        self.layout = _layout(value)
+        self.layout = Layout(value)
         # This says whether a pass has added to the master's gradient since the last step.
         self.has_new_grad = False
         _by_param[id(param)] = self
@@ -70,7 +73,7 @@ class Master:
             if snapshot is not None and snapshot.shape == weight.shape:
                 unchanged |= weight == snapshot.to(weight)
             value.copy_(torch.where(unchanged, value, weight.float()))
-        self.layout = _layout(self.value)
+        self.layout = Layout(self.value)
         self._mark_current()
 
     def load(self, source: Tensor) -> None:
@@ -88,12 +91,6 @@ class Master:
         self.version = self.param._version
         self.aliases = [ref for ref in self.aliases if ref() is not None]
         self.snapshot = raw_data(self.param).clone() if self.aliases else None
-
-
-def _layout(value: Tensor) -> Layout:
-    # CUDA's multi-tensor kernels load four elements at a time, from aligned addresses.
-    padding = -value.numel() % 4
-    return Layout(tuple(value.shape), value.stride(), value.numel() + padding, padding, value.device)
 
 
 def find(param: Tensor) -> Master | None:

@@ -31,7 +31,8 @@ def step(cycle: Cycle, original: Function, *args: Any, **kwargs: Any) -> Any:
     weights.refresh()
     if saved_copies.watched:
         saved_copies.release(weights.in_model())
-    masters.catch_up(weights.masters)
+    if weights.masters:
+        masters.catch_up(weights.masters)
     if callable(kwargs.get("closure")):
         kwargs["closure"] = _supervise(cycle, kwargs["closure"])
     elif args and callable(args[0]):
