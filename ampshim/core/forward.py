@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import types
+import weakref
 from typing import Any
 
 import torch
@@ -15,9 +16,9 @@ from .base.compat import NARROW, in_backward, is_compiling
 from .base.containers import map_nested
 from .base.protocols import State
 from .base.state import Region, current, thread
-from .casts import regions, weight_cache
+from .casts import regions, weight_cache, write_back
+from .copies import mirror, saved_copies
 from .torch_patches.applying import When, apply
-from .training import saved_copies
 
 _DESCRIPTIVE = ("__name__", "__qualname__", "__code__", "__globals__", "__closure__", "__defaults__", "__annotations__")
 
@@ -26,8 +27,10 @@ class CastForward:
     """Stands in a model's `forward` attribute. Pickled models refer to it by this name and these fields.
 
     It is an object that holds its module, and not a closure, so that a copy of the model gets a copy of it
-    that holds the copied module.
+    that holds the copied module. It holds it weakly, so that `del model` frees the weights at once.
     """
+
+    was_training = True
 
     def __init__(
         self,
@@ -36,29 +39,54 @@ class CastForward:
         inputs: torch.dtype | None,
         outputs: torch.dtype | None,
     ) -> None:
-        self.module = module
-        # This is the model's own `forward` attribute, if it had one. Otherwise its class's method is called.
-        self.inner = inner
-        self.inputs, self.outputs = inputs, outputs
+        # `inner` is the model's own `forward` attribute, if it had one. Otherwise its class's method is called.
+        self.inner, self.inputs, self.outputs = inner, inputs, outputs
+        self._hold(module)
+
+    def _hold(self, module: torch.nn.Module) -> None:
+        # A script may keep `model.forward` and drop the model, so the model's attributes are kept to build it again.
+        # They lose this object when the model goes, or they and it would keep each other alive.
+        self._kind, self._attributes = type(module), vars(module)
+        self._module = weakref.ref(module, functools.partial(self._attributes.pop, "forward"))
+        self._rebuilt: torch.nn.Module | None = None
+
+    @property
+    def module(self) -> torch.nn.Module:
+        module = self._module()
+        if module is None:
+            self._rebuilt = module = object.__new__(self._kind)
+            object.__setattr__(module, "__dict__", self._attributes)
+            self._attributes["forward"], self._module = self, weakref.ref(module)
+        return module
+
+    def __getstate__(self) -> State:
+        return {"module": self.module, "inner": self.inner, "inputs": self.inputs, "outputs": self.outputs}
+
+    def __setstate__(self, state: State) -> None:
+        self.inner, self.inputs, self.outputs = state["inner"], state["inputs"], state["outputs"]
+        self._hold(state["module"])
 
     def __call__(*args: Any, **kwargs: Any) -> Any:
         self, args = args[0], args[1:]
-        inputs = self.inputs
+        inputs, module = self.inputs, self.module
         if not is_compiling():
             # A backward pass has its caller's settings, which are not this thread's own to save and restore.
             if thread.level is not current.level and not in_backward():
                 regions.follow_level()
             if saved_copies.watched:
-                saved_copies.pass_on_writes()
+                saved_copies.before_forward()
+            if inputs in NARROW:
+                was_training, self.was_training = self.was_training, module.training
+                mirror.before_forward(mode_changed=was_training is not module.training)
             if thread.region is Region.FP32 and inputs is not None:
                 inputs = torch.float32
+        copies: list[write_back.Copied] = []
         if inputs is not None:
-            args = tuple([_cast_input(inputs, arg) for arg in args])
-            kwargs = kwargs and {name: _cast_input(inputs, arg) for name, arg in kwargs.items()}
-        if self.inner is None:
-            result = type(self.module).forward(self.module, *args, **kwargs)
-        else:
-            result = self.inner(*args, **kwargs)
+            args = tuple([_cast_input(inputs, arg, copies) for arg in args])
+            kwargs = kwargs and {name: _cast_input(inputs, arg, copies) for name, arg in kwargs.items()}
+        result = type(module).forward(module, *args, **kwargs) if self.inner is None else self.inner(*args, **kwargs)
+        for copied in copies:
+            copied.write_back(functools.partial(_widen, self.outputs or torch.float32))
         if self.outputs is None:
             return result
         if type(result) is Tensor:
@@ -76,8 +104,12 @@ class CastForward:
         raise AttributeError(name)
 
 
-def _cast_input(dtype: torch.dtype, value: object) -> object:
-    return to_dtype(dtype, value) if type(value) is Tensor else map_nested(functools.partial(to_dtype, dtype), value)
+def _cast_input(dtype: torch.dtype, value: object, copies: list[write_back.Copied]) -> object:
+    if type(value) is Tensor:
+        return to_dtype(dtype, value)
+    result = map_nested(functools.partial(to_dtype, dtype), value)
+    copies += write_back.find_copies(value, result)
+    return result
 
 
 def to_dtype(dtype: torch.dtype, value: Any) -> Any:
@@ -123,7 +155,7 @@ def cast_forward(
 def _rebind(replica: torch.nn.Module) -> None:
     """Shallow copies and DataParallel's replicas share the original's attributes, and would all run its weights."""
     forward = vars(replica).get("forward")
-    if isinstance(forward, CastForward) and vars(forward).get("module", replica) is not replica:
+    if isinstance(forward, CastForward) and "_module" in vars(forward) and forward.module is not replica:
         inner = forward.inner
         if isinstance(inner, types.MethodType) and inner.__self__ is forward.module:
             inner = types.MethodType(inner.__func__, replica)

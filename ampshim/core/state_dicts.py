@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .base.compat import NARROW, is_capturing
 from .base.protocols import State
-from .training import masters, saved_copies
+from .copies import masters, saved_copies
 
 
 def save_as_fp32(module: torch.nn.Module, state: State, prefix: str, metadata: object) -> None:
@@ -19,8 +19,7 @@ def save_as_fp32(module: torch.nn.Module, state: State, prefix: str, metadata: o
         # With keep_vars, which tracing uses, the caller asked for the tensors themselves.
         if tensor is None or saved is tensor or not isinstance(saved, Tensor) or saved.dtype not in NARROW:
             continue
-        if id(tensor) in saved_copies.watched:
-            saved_copies.watched[id(tensor)].pass_on()
+        saved_copies.before_copying(tensor)
         # A tensor made in inference mode has no version to watch.
         with torch.inference_mode(False) if hasattr(torch, "inference_mode") else contextlib.nullcontext():
             state[prefix + name] = copy = masters.full_precision(tensor)

@@ -17,6 +17,7 @@ from ..core.base.state import Level, current, installation
 from ..core.casts import buffers
 from ..core.forward import own_forward
 from ..core.torch_patches.applying import When, apply, in_force, start_level, stop_level
+from ..core.training import refusals
 from ..core.training.attaching import as_list, attach_all
 from ..patching import Args, Function, Kwargs, Patches
 from . import cast_lists, model, optimizer, registration
@@ -58,6 +59,8 @@ def set_up(call: Function, _: None, args: Args, kwargs: Kwargs) -> object:
     forwards = [own_forward(each) for each in models]
     takes_over = in_force("optimizer") and optimizer.can_take_over(optimizers)
     model.refuse_early(models)
+    if takes_over and options.master_weights and options.cast_model_type in NARROW:
+        refusals.check(models, optimizers)
     buffers.warn_of_ruined(models, options.cast_model_type, lambda norm: options.keep_batchnorm_fp32 and norm.affine)
     start_level(Level(options.cast_model_type if options.cast_model_type in NARROW else None))
     current.verbosity = amp_state().verbosity
@@ -68,7 +71,7 @@ def set_up(call: Function, _: None, args: Args, kwargs: Kwargs) -> object:
     if options.master_weights and in_force("optimizer"):
         apply(When.MASTERS)
     if takes_over:
-        attach_all(optimizers, options)
+        attach_all(models, optimizers, options)
         result = arguments.result(given["models"], given["optimizers"])
     for observer in installation.on_initialize:
         observer(models, optimizers, options)

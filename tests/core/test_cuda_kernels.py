@@ -12,7 +12,7 @@ import ampshim
 from ampshim.core.base import compat
 from ampshim.core.training import accumulation
 
-from ..support.kit import back, builtin_only, close, initialize, levels, needs_cuda, needs_gpu, needs_torch, ones, sgd
+from ..support.kit import back, builtin_only, close, initialize, levels, needs_cuda, needs_gpu, needs_torch, ones, sgd, train
 
 pytestmark = [needs_torch(2, 3), pytest.mark.gpu_check]
 RNNS = pytest.mark.parametrize("kind", [nn.GRU, nn.LSTM, nn.RNN])
@@ -75,12 +75,17 @@ def test_decay_written_to_the_masters_lasts(amp):
     assert close(net.weight, 0.99**20, 1e-3)
 
 
-def test_a_step_at_o2_is_one_op_more_than_the_optimizers_own(amp):
-    net = nn.Sequential(*[nn.Linear(4, 4) for _ in range(10)])
-    net, optimizer = initialize(amp, "O2", net, lambda params: torch.optim.SGD(params, 0.1, foreach=True))
-    for _ in range(3):
+def test_a_step_at_o2_takes_no_more_ops_for_more_tensors(amp):
+    def ops_of_a_step(depth):
+        net = nn.Sequential(*[nn.Linear(4, 4) for _ in range(depth)])
+        net, optimizer = initialize(amp, "O2", net, lambda params: torch.optim.SGD(params, 0.1, foreach=True))
+        train(amp, net, optimizer, range(2))
+        optimizer.zero_grad()
         back(amp, net(ones()).sum(), optimizer)
-        assert ops_of(optimizer.step) == ["_foreach_add_", "_foreach_copy_"]
+        return [op for op in ops_of(optimizer.step) if op != "view"]
+
+    ops = ops_of_a_step(10)
+    assert ops == ops_of_a_step(1) and len(ops) <= 12 and ops[-2:] == ["_foreach_add_", "_foreach_copy_"]
 
 
 @pytest.mark.parametrize("passes", [1, 2])

@@ -31,10 +31,16 @@ PRIVATE = """
     torch.jit._builtins._get_builtin_table torch.library.Library._destroy torch.nn.Module._register_state_dict_hook
     torch.nn.SyncBatchNorm._check_input_dim torch.nn.SyncBatchNorm._check_non_zero_input_channels
     torch.nn.modules._functions.SyncBatchNorm torch.nn.modules.batchnorm._BatchNorm torch.nn.modules.conv._ConvNd
-    torch.utils._python_dispatch.TorchDispatchMode
+    torch.utils._python_dispatch.TorchDispatchMode torch._C.DispatchKey.AutocastIPU torch._disable_dynamo
+    torch._C._dispatch_tls_is_dispatch_key_excluded torch._C._dispatch_tls_is_dispatch_key_included
+    torch._C._dispatch_tls_set_dispatch_key_excluded torch._C._dispatch_tls_set_dispatch_key_included
+    torch._C._storage_Use_Count torch.optim.optimizer:_global_optimizer_post_hooks
 """.split()
 ON_INSTANCES = {
     "_buffers _flat_weights _parameters _state_dict_hooks": lambda: torch.nn.GRU(1, 1),
+    "_enabled": lambda: torch.autocast("cpu"),
+    "_cdata": lambda: torch.ones(1).untyped_storage(),
+    "_optimizer_step_post_hooks _optimizer_step_pre_hooks": lambda: torch.optim.SGD([torch.ones(1)], 0.1),
     "_schema": lambda: torch.ops.aten.mm.default,
     "_c": lambda: torch.jit.script(torch.nn.ReLU()),
 }
@@ -42,9 +48,11 @@ ON_INSTANCES = {
 HISTORIC = "_step_count"
 # Set for schedulers, which test_optimizers.py covers.
 WRITTEN = "_opt_called"
+# These are set on objects of torch.distributed as it runs. test_distributed.py covers them.
+DISTRIBUTED = "_authoritative_rank _fsdp_flattened"
 APEX = "_DECORATOR_HANDLE _USER_CAST_REGISTRY _USER_PROMOTE_REGISTRY _all_wrappers _amp_stash _disable_allreduce"
 PYTHON_AND_WRAPT = """
-    _args_from_interpreter_flags _getframe _make _GeneratorContextManager _DummyThread
+    _args_from_interpreter_flags _getframe _make _DummyThread _context _current_frames _get_running_loop
     _post_import_hooks _post_import_hooks_init"""
 LOOKUPS = ("getattr", "hasattr", "wrap", "set", "remember")
 

@@ -53,21 +53,32 @@ def test_threading_is_patched_only_at_the_builtin_o1(install, engine):
 
 
 def test_the_masters_patches_wait_for_a_level_that_has_masters(amp):
+    own = nn.Module.zero_grad
     train(amp, *initialize(amp, "O1"), [0])
-    assert "data" not in vars(nn.Parameter)
+    assert nn.Module.zero_grad is own
     amp.initialize(nn.Linear(4, 4), opt_level="O2", verbosity=0)
-    assert "data" in vars(nn.Parameter)
+    assert nn.Module.zero_grad is not own and "data" not in vars(nn.Parameter)
 
 
 @needs_torch(2, 3)
 def test_no_helper_patches_from_its_constructor():
-    from ampshim.core.training.masters import Master
+    from ampshim.core.copies.masters import Master
     from ampshim.diagnose.overflow.watch import Watch
     from ampshim.diagnose.speed.recording import Recorder
 
     before = order.snapshot()
     made = Master(ones().half(), ones(), True), Watch([], None), Recorder(torch.device("cpu"), 1)
     assert made and order.differences(before) == []
+
+
+@needs_torch(2, 3)
+@builtin_only
+def test_fp16_optimizer_patches_nothing_from_its_constructor(amp):
+    from apex.fp16_utils import FP16_Optimizer
+
+    inner = torch.optim.SGD(nn.Linear(4, 4).half().parameters(), 0.1)
+    before = order.snapshot()
+    assert FP16_Optimizer(inner).fp32_from_fp16_groups and order.differences(before) == []
 
 
 @apex_only

@@ -10,9 +10,9 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
 
 from ...core import state_dicts
-from ...core.base.compat import NARROW
+from ...core.base.compat import NARROW, is_lazy
+from ...core.copies import masters
 from ...core.torch_patches.applying import When, apply
-from ...core.training import masters
 
 
 def check(models: Sequence[Module], dtype: torch.dtype | None, *, allow_narrow: bool) -> None:
@@ -51,6 +51,9 @@ def cast(model: Module, dtype: torch.dtype, *, keep_batchnorm: bool) -> None:
 def cast_own(module: Module, dtype: torch.dtype) -> None:
     for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
         if tensor.is_floating_point() and tensor.dtype is not dtype:
+            if is_lazy(tensor):
+                tensor.data = tensor.data.to(dtype)
+                continue
             grad = tensor.grad if tensor.is_leaf else None
             widens = tensor.dtype in NARROW and dtype is torch.float32
             tensor.data = masters.full_precision(tensor) if widens else tensor.detach().to(dtype)

@@ -52,6 +52,7 @@ def _updated_by(optimizer: Optimizer) -> Iterator[Tensor]:
     cycle = attaching.cycle_of(optimizer)
     if cycle is not None:
         cycle.weights.refresh()
+        cycle.weights.mirror.handed_out = True
     for group in optimizer.param_groups:
         yield from group["params"]
 

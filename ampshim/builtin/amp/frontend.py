@@ -8,7 +8,7 @@ import torch
 
 from ...core import hardware, state_dicts
 from ...core.base import arguments
-from ...core.base.compat import NARROW, raw_data
+from ...core.base.compat import NARROW, is_lazy
 from ...core.base.messages import say, world_size
 from ...core.base.options import checked
 from ...core.base.protocols import Optimizer, Optimizers, State
@@ -16,7 +16,7 @@ from ...core.base.state import current, installation
 from ...core.casts import buffers
 from ...core.forward import cast_forward, own_forward
 from ...core.torch_patches.applying import When, apply, start_level, stop_level
-from ...core.training import attaching, scalers
+from ...core.training import attaching, refusals, scalers
 from .._engine import levels, registries
 from .._engine import models as weights
 from ._amp_state import AmpState, _amp_state
@@ -70,6 +70,8 @@ def initialize(
     dtype = options.narrow_dtype()
     narrow_weights = options.cast_model_type if options.cast_model_type in NARROW else None
     weights.check(model_list, narrow_weights, allow_narrow=_amp_state.allow_incoming_model_not_fp32)
+    if options.master_weights and narrow_weights:
+        refusals.check(model_list, optimizer_list)
     devices = hardware.devices_of(model_list)
     if dtype is torch.bfloat16:
         hardware.require_bfloat16(devices)
@@ -104,10 +106,10 @@ def _prepare(
     # Masters start from the weights as they were, before rounding. Ranks may yet exchange their 16-bit weights,
     # though, and then the extra bits would differ between them.
     originals = {
-        id(param): raw_data(param)
+        id(param): param.data
         for model in models
         for param in model.parameters()
-        if param.dtype is torch.float32 and dtype in NARROW and world_size() == 1
+        if param.dtype is torch.float32 and dtype in NARROW and not is_lazy(param) and world_size() == 1
     }
     for model in models:
         if dtype is None:
@@ -119,7 +121,7 @@ def _prepare(
         cast_forward(model, own_forward(model), dtype, outputs or (dtype and torch.float32))
     if options.master_weights:
         apply(When.MASTERS)
-    attaching.attach_all(optimizers, options, originals)
+    attaching.attach_all(models, optimizers, options, originals)
 
 
 def state_dict(destination: State | None = None) -> State:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...core.base.protocols import Closure, Optimizer, State
 from ...core.torch_patches.applying import When, apply
-from ...core.training import attaching, masters, ranks, scalers
+from ...core.training import accumulation, attaching, ranks, scalers
 from ...core.training.cycle import SCALED_PHASES, Cycle, Verdict
 from .._engine.optimizer_wrapper import OptimizerWrapper
 from ..amp.scaler import LossScaler
@@ -44,9 +44,6 @@ class FP16_Optimizer(OptimizerWrapper):
         return {name: value for name, value in vars(self).items() if name not in ("_cycle", "_weights")}
 
     def _attach(self) -> None:
-        # A script that uses this class never calls `amp.initialize`, so the patches that let the masters see every
-        # write to a weight are made here.
-        apply(When.MASTERS)
         self._cycle = attaching.attach(self.optimizer, keeps_masters=True, exact=False)
         self._weights = self._cycle.weights
         self._weights.refresh()
@@ -65,20 +62,23 @@ class FP16_Optimizer(OptimizerWrapper):
         raise AttributeError(f"'FP16_Optimizer' object has no attribute {name!r}")
 
     def zero_grad(self, set_grads_to_None: bool = False) -> None:
-        for tensor in self._weights.in_model():
+        for tensor in self._weights.direct:
             if tensor.grad is not None:
                 tensor.grad = None if set_grads_to_None else tensor.grad.detach().zero_()
-        for master in self._weights.masters:
-            master.value.grad = None
+        accumulation.zero(self._weights.masters, to_none=set_grads_to_None)
 
     def backward(self, loss: Tensor, update_master_grads: bool = True, retain_graph: bool = False) -> None:
+        # A script that uses this class never calls `amp.initialize`.
+        apply(When.MASTERS)
+        apply(When.SCALING)
         scaler = scalers.HostScaler(self.loss_scaler, 0)
         Cycle.open([self._cycle], scaler, self.loss_scale, delayed=not update_master_grads)
         try:
-            (loss.float() * self.loss_scale).backward(retain_graph=retain_graph)
+            self._cycle.scaled_loss = loss.float() * self.loss_scale
+            self._cycle.scaled_loss.backward(retain_graph=retain_graph)
         finally:
             self._cycle.close()
-        if update_master_grads and ranks.is_reduced([self._cycle]):
+        if update_master_grads and ranks.is_reduced([self._weights]):
             self.update_master_grads()
 
     def update_master_grads(self) -> None:
@@ -100,7 +100,7 @@ class FP16_Optimizer(OptimizerWrapper):
         return None if self.overflow else [[param.grad for param in group["params"]] for group in self.param_groups]
 
     def state_dict(self) -> State:
-        masters.catch_up(self._weights.masters)
+        self._weights.mirror.take()
         return {
             "loss_scaler": self.loss_scaler,
             "dynamic_loss_scale": self.dynamic_loss_scale,
@@ -117,7 +117,7 @@ class FP16_Optimizer(OptimizerWrapper):
         self.optimizer.load_state_dict(state_dict["optimizer_state_dict"])
         self.loss_scaler, self.dynamic_loss_scale = state_dict["loss_scaler"], state_dict["dynamic_loss_scale"]
         self.overflow = state_dict["overflow"]
-        masters.catch_up(self._weights.masters)
+        self._weights.mirror.take()
         for master, value in zip(self._weights.masters, saved):
             master.value.detach().copy_(value.detach())
-        masters.copy_to_model(self._weights.masters)
+        self._weights.mirror.overwrite()

@@ -6,8 +6,9 @@ import contextlib
 import functools
 import operator
 import re
+import weakref
 from dataclasses import replace
-from typing import Any, Callable, ContextManager
+from typing import Any, Callable, ContextManager, Optional, Tuple
 
 import torch
 from torch import Tensor
@@ -32,10 +33,27 @@ HAS_FUNCTION_MODE = TORCH >= (2, 0)
 HAS_PATCHABLE_VF = hasattr(torch, "_VF") and TORCH >= (1, 6)
 _FOREACH_LIMIT, _NOTHING = 2**31, contextlib.nullcontext()
 
-# These read and write `.data` through Tensor's own descriptor, so that a master does not take it for a script's write.
-_DATA: Any = Tensor.data
-raw_data: Callable[[Tensor], Tensor] = _DATA.__get__
-set_raw_data: Callable[[Tensor, Tensor], None] = _DATA.__set__
+# A mark remembers a tensor and its version. Before torch 2.1, a weak reference to a gradient may die before it does.
+Mark = Tuple[Callable[[], Optional[Tensor]], int]
+_refer: Callable[[Tensor], Callable[[], Tensor | None]] = weakref.ref if TORCH >= (2, 1) else lambda each: lambda: each
+
+
+def mark(tensor: Tensor) -> Mark:
+    return _refer(tensor), tensor._version
+
+
+def is_as_marked(tensor: Tensor, marked: Mark | None) -> bool:
+    return marked is not None and marked[0]() is tensor and marked[1] == tensor._version
+
+
+def is_lazy(tensor: Tensor) -> bool:
+    """Whether this is a lazy module's weight or buffer, which has no shape or values before the first forward pass."""
+    return type(tensor).__name__ in ("UninitializedParameter", "UninitializedBuffer")
+
+
+def storage_holders(tensor: Tensor) -> int:
+    """A count that rises with each alias of the tensor. Before torch 2.1 it is always 0."""
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) if TORCH >= (2, 1) else 0
 
 
 def widen(tensor: Tensor) -> Tensor:

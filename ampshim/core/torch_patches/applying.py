@@ -23,6 +23,7 @@ def start_level(level: Level) -> None:
     ended.patches.undo()
     weight_cache.clear()
     if level.dtype is not None:
+        apply(When.SCALING)
         if level.is_o1:
             apply(When.FIRST_O1)
         apply(When.O1 if level.is_o1 else When.O2_O3, level.patches)

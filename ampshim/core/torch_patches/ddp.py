@@ -1,15 +1,18 @@
-"""What masters and loss scaling need to learn from DistributedDataParallel, torch's or real apex's."""
+"""What masters and loss scaling need to learn from DistributedDataParallel, torch's or real apex's, and from FSDP."""
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from ...patching import Args, Function, Kwargs
-from ..training import masters, ranks
-from ..training.cycle import cycles
+from ..base.compat import NARROW
+from ..copies import masters
+from ..copies.records import bookkeeping
+from ..training import ranks
 
 
 def construct(call: Function, wrapper: DistributedDataParallel, args: Args, kwargs: Kwargs) -> None:
@@ -17,18 +20,41 @@ def construct(call: Function, wrapper: DistributedDataParallel, args: Args, kwar
     call(*args, **kwargs)
     if not kwargs.get("init_sync", True):
         return
-    for cycle in list(cycles):
-        if cycle.weights.exact:
-            cycle.weights.refresh()
     ignored = getattr(wrapper, "parameters_to_ignore", ())
     params = [param for name, param in wrapper.module.named_parameters() if name not in ignored]
     found = [master for master in map(masters.find, params) if master is not None]
-    masters.catch_up(found)
-    group: Any = getattr(wrapper, "process_group", torch.distributed.group.WORLD)
-    for value in (master.value.detach() for master in found if master.exact):
-        sent = value.contiguous()
-        group.broadcast(sent, 0).wait()
-        value.copy_(sent)
+    _send([master.param for master in found if master.exact], _group(wrapper), 0)
+
+
+def end_join(call: Function, wrapper: DistributedDataParallel, args: Args, kwargs: Kwargs) -> None:
+    """DDP sends the weights of the rank that ran longest. The others have missed its steps and its overflows."""
+    call(*args, **kwargs)
+    group, source = _group(wrapper), wrapper._authoritative_rank
+    scales = getattr(getattr(sys.modules.get("apex.amp._amp_state"), "_amp_state", None), "loss_scalers", ())
+    if not scales:
+        return
+    _send([param for param in wrapper.module.parameters() if param.dtype in NARROW], group, source)
+    numbers = [[each.loss_scale(), each._unskipped] for each in scales]
+    sent = torch.tensor(numbers, dtype=torch.float64, device=next(wrapper.parameters()).device)
+    group.broadcast(sent, source).wait()
+    for each, (scale, unskipped) in zip(scales, sent.tolist()):
+        each._loss_scale, each._unskipped = scale, int(unskipped)
+
+
+def _group(wrapper: DistributedDataParallel) -> Any:
+    return getattr(wrapper, "process_group", torch.distributed.group.WORLD)
+
+
+def _send(params: list[torch.Tensor], group: Any, source: int) -> None:
+    """Give these weights' masters the values that they have on the source rank, which may have none."""
+    with bookkeeping():
+        for param in params:
+            master = masters.find(param)
+            sent = (param.data.float() if master is None else master.best()).contiguous()
+            group.broadcast(sent, source).wait()
+            if master is not None:
+                master.value.data.copy_(sent)
+                master.record(param.data)
 
 
 def forward(call: Function, wrapper: DistributedDataParallel, args: Args, kwargs: Kwargs) -> object:
@@ -40,3 +66,8 @@ def forward(call: Function, wrapper: DistributedDataParallel, args: Args, kwargs
 def switch_allreduce(call: Function, wrapper: torch.nn.Module, args: Args, kwargs: Kwargs) -> None:
     call(*args, **kwargs)
     ranks.set_syncing(wrapper, not wrapper._disable_allreduce)
+
+
+def sharded_forward(call: Function, wrapper: Any, args: Args, kwargs: Kwargs) -> object:
+    ranks.sharded[wrapper] = [wrapper.process_group]
+    return call(*args, **kwargs)

@@ -1,4 +1,4 @@
-"""Letting `.data`, loads and `model.zero_grad()` reach the masters."""
+"""Letting loads and `model.zero_grad()` reach the masters."""
 
 from __future__ import annotations
 
@@ -6,25 +6,10 @@ from torch import Tensor
 from torch.nn import Module
 
 from ...patching import Args, Function, Kwargs
-from ..base.compat import NARROW, raw_data, set_raw_data
-from ..training.masters import find
-
-
-def _get_data(param: Tensor) -> Tensor:
-    alias, master = raw_data(param), find(param)
-    if master is not None:
-        master.expose(alias)
-    return alias
-
-
-def _set_data(param: Tensor, value: Tensor) -> None:
-    master = find(param)
-    if master is not None:
-        master.expose(value)
-    set_raw_data(param, value)
-
-
-data = property(_get_data, _set_data)
+from ..base.compat import NARROW
+from ..base.protocols import Optimizer
+from ..copies.masters import find
+from ..training import accumulation, attaching
 
 
 def load_from_state_dict(call: Function, module: Module, args: Args, kwargs: Kwargs) -> None:
@@ -36,8 +21,11 @@ def load_from_state_dict(call: Function, module: Module, args: Args, kwargs: Kwa
             master.load(source)
 
 
+def load_optimizer_state(call: Function, optimizer: Optimizer, args: Args, kwargs: Kwargs) -> object:
+    attaching.adopt_if_mastered(optimizer)
+    return call(*args, **kwargs)
+
+
 def zero_grad(call: Function, module: Module, args: Args, kwargs: Kwargs) -> None:
     call(*args, **kwargs)
-    for master in map(find, module.parameters()):
-        if master is not None and master.value.grad is not None:
-            master.value.grad = None if master.param.grad is None else master.value.grad.zero_()
+    accumulation.follow_zeroed([master for master in map(find, module.parameters()) if master is not None])

@@ -10,7 +10,7 @@ from torch.nn import RNNBase
 
 from ...patching import Args, Function, Kwargs, Patches
 from ...rules import Rule
-from ..base.compat import NARROW, autocast_enabled, is_capturing, set_autocast_enabled, set_raw_data
+from ..base.compat import NARROW, autocast_enabled, is_capturing, set_autocast_enabled
 from ..base.containers import float_dtypes
 from ..base.imitation import lookup, replace
 from ..base.state import Region, current, thread
@@ -45,7 +45,7 @@ def flatten_parameters(call: Function, module: RNNBase, args: Args, kwargs: Kwar
         RNNBase.flatten_parameters(twin)
         for weight, laid_out in zip(weights, vars(twin)["_flat_weights"]):
             if laid_out.data_ptr() != weight.data_ptr():
-                set_raw_data(weight, laid_out.view(torch.bfloat16))
+                weight.data = laid_out.view(torch.bfloat16)
 
 
 def widen_under_autocast(patches: Patches) -> None:

@@ -9,16 +9,16 @@ from typing import List, Sequence, Tuple
 import torch
 from torch import Tensor
 
-from ..base.compat import NARROW, add_each, copy_each
+from ..base.compat import NARROW, add_each, copy_each, is_as_marked, mark, untracked
 from ..base.messages import world_size
 from ..base.protocols import Scale
-from .masters import Layout, Master
+from ..copies.masters import Layout, Master
 from .unscaling import OverflowCheck, rescale, unscale
 
 # Each weight stands with the gradient that it had before a pass.
 SetAside = List[Tuple[Tensor, Tensor]]
 # A gradient lies in the buffer of this index, with this shape, these strides and this offset.
-_Place = Tuple[int, Sequence[int], Sequence[int], int]
+_Place = Tuple[int, Tuple[int, ...], Tuple[int, ...], int]
 
 # Small gradients share a flat buffer of at most this many elements, and a larger one is allocated alone. CUDA's
 # allocator can then use the blocks that the backward pass has just freed, and need not reserve more.
@@ -41,8 +41,10 @@ def prepare_direct(
     # needed, but not after an overflow, which this pass's check would count a second time.
     exact = math.frexp(scale)[0] == 0.5 and (scale == 1 or all(grad.dtype not in NARROW for _, grad in held))
     if carried is not None or delayed or (not overflowed and (exact or world_size() > 1)):
+        factor = float(scale) / (1 if carried is None else float(carried))
+        grads = _apart_from_graphs([param for param, _ in held], factor, None)
         with torch.no_grad():
-            rescale([grad for _, grad in held], float(scale) / (1 if carried is None else float(carried)))
+            rescale(grads, factor)
         return []
     for param, _ in held:
         param.grad = None
@@ -50,9 +52,32 @@ def prepare_direct(
 
 
 def unscale_direct(params: Sequence[Tensor], scale: Scale, check: OverflowCheck | None, aside: SetAside) -> None:
-    unscale([param.grad for param in params], scale, check)
+    grads = [grad for grad in [param.grad for param in params] if grad is not None]
+    if True in [grad.requires_grad for grad in grads]:
+        grads = _apart_from_graphs(params, 1 / scale, check)
+    with untracked():
+        unscale(grads, scale, check)
     for param, earlier in aside:
         param.grad = earlier if param.grad is None else _add(param.grad, earlier)
+
+
+def _apart_from_graphs(params: Sequence[Tensor], factor: Scale, check: OverflowCheck | None) -> list[Tensor]:
+    """Multiply the gradients that `create_graph=True` made, so that their derivatives follow. Returns the others."""
+    others = []
+    for param in params:
+        if param.grad is not None and param.grad.requires_grad:
+            param.grad = _multiplied(param.grad, factor, check)
+        elif param.grad is not None:
+            others.append(param.grad)
+    return others
+
+
+def _multiplied(grad: Tensor, factor: Scale, check: OverflowCheck | None) -> Tensor:
+    with torch.enable_grad():
+        product = grad * factor
+    with untracked():
+        unscale([product.data], 1.0, check)
+    return product
 
 
 def prepare_masters(masters: Sequence[Master], carried: Scale | None, scale: Scale) -> None:
@@ -62,9 +87,12 @@ def prepare_masters(masters: Sequence[Master], carried: Scale | None, scale: Sca
             rescale([master.param.grad for master in masters], float(scale) / float(carried))
         return
     for master in masters:
-        if not master.has_new_grad or master.param.grad is None:
+        grad = master.param.grad
+        if not master.has_new_grad or grad is None:
             master.value.grad = None
-        master.param.grad = None
+        # Zeros stay, as in fp32, so that a weight which the pass misses still has a gradient.
+        if grad is not None and not (master.zeroed and is_as_marked(grad, master.grad_mark)):
+            master.param.grad = None
 
 
 def add_to_masters(masters: Sequence[Master], scale: Scale, check: OverflowCheck | None) -> None:
@@ -76,13 +104,14 @@ def add_to_masters(masters: Sequence[Master], scale: Scale, check: OverflowCheck
         if grad is None:
             # This pass missed the weight. With no gradient there, `drop_discarded` would drop the master's.
             if master.has_new_grad and master.value.grad is not None:
-                scaled, limit = master.value.grad * scale, torch.finfo(master.param.dtype).max
+                scaled, limit = master.value.grad.detach() * scale, torch.finfo(master.param.dtype).max
                 master.param.grad = (scaled if scaled.is_sparse else scaled.clamp(-limit, limit)).to(master.param.dtype)
+                master.grad_mark, master.grad_scale = mark(master.param.grad), scale
             continue
-        master.has_new_grad = True
-        if grad.is_sparse:
-            value, fresh = master.value, grad.to(torch.float32, copy=True)
-            unscale([fresh], scale, check)
+        master.has_new_grad, master.zeroed, master.grad_mark, master.grad_scale = True, False, mark(grad), scale
+        if grad.is_sparse or grad.requires_grad:
+            with torch.enable_grad():
+                value, fresh = master.value, _multiplied(grad.float(), 1 / scale, check)
             value.grad = fresh if value.grad is None else _add(value.grad, fresh)
             continue
         if master.layout.device is not device:
@@ -90,8 +119,9 @@ def add_to_masters(masters: Sequence[Master], scale: Scale, check: OverflowCheck
             dense, grads = by_device.setdefault(device, ([], []))
         dense.append(master)
         grads.append(grad)
-    for dense, grads in by_device.values():
-        _move(dense, grads, scale, check)
+    with untracked():
+        for dense, grads in by_device.values():
+            _move(dense, grads, scale, check)
 
 
 def _move(masters: list[Master], grads: list[Tensor], scale: Scale, check: OverflowCheck | None) -> None:
@@ -157,6 +187,32 @@ def drop_discarded(masters: Sequence[Master]) -> None:
             master.value.grad = None
 
 
+def follow_zeroed(masters: Sequence[Master]) -> None:
+    """The weights' own gradients have just been zeroed or set to None."""
+    for master in masters:
+        grad = master.param.grad
+        master.value.grad, master.has_new_grad, master.zeroed = None, False, grad is not None
+        master.grad_mark = None if grad is None else mark(grad)
+
+
+def zero(masters: Sequence[Master], *, to_none: bool) -> None:
+    """`zero_grad` for the weights that have masters. The masters' own zeros take no memory until a pass or a step."""
+    for param in [master.param for master in masters]:
+        if to_none:
+            param.grad = None
+        elif param.grad is not None:
+            param.grad = param.grad.detach().zero_() if param.grad.requires_grad else param.grad.zero_()
+    follow_zeroed(masters)
+
+
+def show_zeros(masters: Sequence[Master]) -> None:
+    for master in masters:
+        if master.zeroed and master.param.grad is not None:
+            master.value.grad = master.param.grad.to(torch.float32, copy=True)
+
+
 def _add(first: Tensor, second: Tensor) -> Tensor:
     """The sum of two gradients, in the memory of one. A sparse one cannot hold a dense sum."""
+    if first.requires_grad or second.requires_grad:
+        return second + first if first.is_sparse else first + second
     return second.add_(first) if first.is_sparse and not second.is_sparse else first.add_(second)

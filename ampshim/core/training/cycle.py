@@ -9,14 +9,19 @@ from typing import Sequence
 from torch import Tensor
 
 from ..base.compat import untracked
+from ..base.messages import warn_once
 from ..base.protocols import Scale
-from . import accumulation
-from .masters import Master
-from .scalers import HostScaler, Scaler
+from ..copies.masters import Master
+from . import accumulation, auditing, ranks
+from .scalers import HostScaler, Scaler, Uncounted
 from .unscaling import OverflowCheck, unscale
 from .weights import Weights
 
-cycles: weakref.WeakSet[Cycle] = weakref.WeakSet()
+_cycles: weakref.WeakSet[Cycle] = weakref.WeakSet()
+
+
+def all_cycles() -> list[Cycle]:
+    return [cycle for cycle in _cycles if cycle.weights.find_optimizer() is not None]
 
 
 class Phase(enum.Enum):
@@ -46,7 +51,7 @@ class Cycle:
     """Owns an optimizer's phase and verdict. Other code reads the attributes, and only these methods write them."""
 
     def __init__(self, weights: Weights) -> None:
-        self.weights = weights
+        self.weights, self.auditor = weights, auditing.Auditor()
         self.phase, self.verdict = Phase.EMPTY, Verdict.CLEAN
         # A closure runs whole passes inside a step, so being in a step is independent of the phase.
         self.stepping = self.has_stepped = False
@@ -59,21 +64,53 @@ class Cycle:
         self._direct: Sequence[Tensor] = ()
         self._masters: Sequence[Master] = ()
         self._aside: accumulation.SetAside = []
-        cycles.add(self)
+        # This counts the passes, and the other is the loss that the block under way has handed to the script.
+        self.passes = 0
+        self.scaled_loss: Tensor | None = None
+        _cycles.add(self)
+
+    @property
+    def is_scaled(self) -> bool:
+        """Whether some gradients carry a scale other than 1."""
+        return self.phase in SCALED_PHASES and (isinstance(self.scale, Tensor) or self.scale != 1)
+
+    @staticmethod
+    def outside(group: Sequence[Cycle]) -> list[Cycle]:
+        return [cycle for cycle in all_cycles() if cycle not in group] if len(_cycles) > len(group) else []
+
+    @staticmethod
+    def sharing(group: Sequence[Cycle], among: Sequence[Cycle]) -> list[Cycle]:
+        """Those cycles that train one of the group's weights too."""
+        own = {id(param) for cycle in group for param in cycle.weights.in_model()} if among else set()
+        return [cycle for cycle in among if not own.isdisjoint(map(id, cycle.weights.in_model()))]
+
+    @staticmethod
+    def _unscale_shared(group: Sequence[Cycle]) -> None:
+        """Another optimizer may have left its scale on the gradient of a weight that the group is about to use."""
+        delayed = [cycle for cycle in Cycle.outside(group) if cycle.phase is Phase.SCALED]
+        for cycle in Cycle.sharing(group, delayed) if delayed else ():
+            cycle.unscale(None)
+            for each in group:
+                each.doubt(cycle.scaler)
 
     @staticmethod
     def open(group: Sequence[Cycle], scaler: HostScaler, scale: Scale, *, delayed: bool) -> None:
         """Get some optimizers ready for a pass whose gradients carry `scale`. The first to list a weight sees to it."""
         taken: set[int] | None = set() if len(group) > 1 else None
         shares = [(cycle, *cycle.weights.for_pass(taken)) for cycle in group]
+        Cycle._unscale_shared(group)
         for cycle, direct, masters in shares:
             if cycle._flag is not None:
                 cycle.read_flag()
             # Another optimizer may be taking over weights whose gradients still carry this one's scale.
-            if cycle.phase in SCALED_PHASES and len(direct) + len(masters) < len(cycle._direct) + len(cycle._masters):
+            if cycle.phase in SCALED_PHASES and len(direct) + len(masters) != len(cycle._direct) + len(cycle._masters):
                 cycle.unscale(None)
         for cycle, direct, masters in shares:
             carried = cycle.scale if cycle.phase in SCALED_PHASES else None
+            if (masters or cycle.auditor.strays) and cycle.auditor.before_pass(
+                direct, masters if carried is None else ()
+            ):
+                cycle.doubt(scaler)
             if masters:
                 accumulation.prepare_masters(masters, carried, scale)
             if direct:
@@ -85,27 +122,35 @@ class Cycle:
                     overflowed=cycle.verdict is Verdict.OVERFLOW,
                 )
             cycle.phase, cycle.scale, cycle.scaler = Phase.IN_BLOCK, scale, scaler
-            cycle._direct, cycle._masters = direct, masters
+            cycle._direct, cycle._masters, cycle.passes = direct, masters, cycle.passes + 1
 
     def close(self) -> None:
         """The pass has ended. If a step ran inside it, its gradients are already used up."""
+        self.scaled_loss, self.weights.mirror.had_chance = None, True
         if self.phase is Phase.IN_BLOCK:
             self.phase = Phase.SCALED
 
     def discard(self) -> None:
         """`zero_grad` discards the gradients that were set aside, too."""
-        self._aside = []
+        self._aside, self.auditor.strays = [], []
+
+    def doubt(self, scaler: HostScaler | None) -> None:
+        """Another optimizer's pass, with this scaler, may have left an overflow in the gradients."""
+        self.scaler = self.scaler or scaler
+        if self.verdict is Verdict.CLEAN:
+            self.verdict = Verdict.UNCHECKED
 
     def unscale(self, check: OverflowCheck | None, *, reduced: bool = True) -> None:
         """Unscale whatever carries the scale, and show `check` all that no check has seen."""
-        with untracked():
-            if self.phase in SCALED_PHASES:
-                if self._direct and self.phase is not Phase.UNREDUCED:
-                    accumulation.unscale_direct(self._direct, self.scale, check, self._aside)
-                if self._masters and reduced:
-                    accumulation.add_to_masters(self._masters, self.scale, check)
-                self.phase, self._aside = Phase.UNREDUCED if self._masters and not reduced else Phase.UNSCALED, []
-            if check is not None and self.verdict is Verdict.UNCHECKED:
+        if self.phase in SCALED_PHASES:
+            if self._direct and self.phase is not Phase.UNREDUCED:
+                accumulation.unscale_direct(self._direct, self.scale, check, self._aside)
+            if self._masters and reduced:
+                accumulation.add_to_masters(self._masters, self.scale, check)
+                self.auditor.after_pass(self._masters)
+            self.phase, self._aside = Phase.UNREDUCED if self._masters and not reduced else Phase.UNSCALED, []
+        if check is not None and self.verdict is Verdict.UNCHECKED:
+            with untracked():
                 unscale([tensor.grad for tensor in self.weights.updated()], 1.0, check)
         if self.verdict is not Verdict.OVERFLOW:
             self.verdict = Verdict.UNCHECKED if check is None else Verdict.CLEAN
@@ -119,22 +164,53 @@ class Cycle:
         check = scaler.new_check()
         for cycle in group:
             cycle.unscale(check)
+        if check is not None and ranks.sharded:
+            ranks.agree(check, [cycle.weights for cycle in group])
         found = scaler.update(check, loss) if counts or (check is not None and check.found()) else False
         for cycle in group:
             if isinstance(found, Tensor):
                 cycle.verdict, cycle._flag = Verdict.ON_DEVICE, found
             elif found:
                 cycle.verdict, cycle.overflowed = Verdict.OVERFLOW, cycle.scaler
+        if found is True and group:
+            for cycle in Cycle.sharing(group, Cycle.outside(group)):
+                cycle.doubt(group[0].scaler)
 
     def complete(self) -> None:
         """Do what `scale_loss` was told to put off, so that no step sees scaled or unchecked gradients."""
-        if self.scaler is None or self.phase is Phase.EMPTY:
-            return
-        if self.phase in SCALED_PHASES or (self.verdict is Verdict.UNCHECKED and self.scaler.source.dynamic):
-            # After delay_overflow_check, the script may have counted the pass itself.
-            Cycle.settle([self], self.scaler, counts=self.phase in SCALED_PHASES)
-        elif self._masters:
+        Cycle._unscale_shared([self])
+        strays = self.auditor.before_step() if self.auditor.strays else []
+        if strays:
+            self.doubt(None)
+        if self.phase is Phase.EMPTY:
+            self._take_plain(strays)
+        elif self.phase is Phase.UNSCALED and self.weights.masters:
+            self.auditor.check_edits(self.weights.masters)
             accumulation.drop_discarded(self.weights.masters)
+        if self.scaler is None:
+            return
+        if self.phase is not Phase.EMPTY and self.phase is not Phase.UNSCALED:
+            Cycle.settle([self], self.scaler)
+        elif self.verdict is Verdict.UNCHECKED and self.scaler.source.dynamic:
+            # After delay_overflow_check, the script may have counted the pass itself.
+            Cycle.settle([self], Uncounted() if self.phase is Phase.EMPTY else self.scaler, counts=False)
+
+    def _take_plain(self, strays: Sequence[Tensor]) -> None:
+        """No block has run for this step, so the model's gradients may come from a plain `backward()`."""
+        left_out, plain = set(map(id, strays)), []
+        for master in self.weights.masters:
+            grad, marked = master.param.grad, master.grad_mark
+            if grad is None or id(master.param) in left_out or (master.value.grad is not None and not master.zeroed):
+                continue
+            is_new = marked is None or marked[0]() is not grad
+            if is_new or master.zeroed or (not isinstance(master.grad_scale, Tensor) and master.grad_scale == 1):
+                master.value.grad = None
+                plain.append(master)
+            else:
+                warn_once(auditing.LEFT_OUT)
+        accumulation.add_to_masters(plain, 1.0, None)
+        if plain:
+            self.doubt(None)
 
     def read_flag(self) -> None:
         """Bring a verdict that is on the device to the host, at the cost of a sync."""
@@ -165,6 +241,8 @@ class Cycle:
             self.verdict = Verdict.UNCHECKED
         else:
             self.has_stepped = True
+            self.auditor.count_step()
+            self.weights.mirror.audited = self.auditor.is_due
         if self.phase not in SCALED_PHASES:
             self.phase = Phase.EMPTY
         for master in self.weights.masters:

@@ -56,6 +56,19 @@ class HostScaler(NamedTuple):
         return (isinstance(self.source, MovableScale) and self.source.scaler_on(device, self)) or self
 
 
+class Uncounted:
+    """For gradients that come from no pass of the optimizer's own: an overflow skips the step, and no scale changes."""
+
+    def scale(self) -> float:
+        return 1.0
+
+    def new_check(self) -> OverflowCheck:
+        return OverflowCheck()
+
+    def update(self, check: OverflowCheck | None, loss: Tensor | None) -> bool:
+        return check is not None and check.found()
+
+
 class DeviceScaler:
     """Keeps a dynamic scale and its count of clean passes in tensors, so that a pass needs no sync."""
 

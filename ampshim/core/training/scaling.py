@@ -12,8 +12,8 @@ from ..base.messages import warn_once
 from ..base.options import check_flag
 from ..base.protocols import AmpState, LossScale, Optimizers, Scale
 from ..casts import weight_cache
-from . import attaching, ranks, unscaling
-from .cycle import Cycle, Phase, Verdict
+from . import attaching, auditing, ranks, unscaling
+from .cycle import SCALED_PHASES, Cycle, Phase, Verdict
 from .scalers import HostScaler, Scaler
 
 # With fused=True, these optimizers read an overflow flag on the device, and skip there.
@@ -38,6 +38,8 @@ def scaled_backward(
         )
     options = amp_state.opt_properties.options
     if not options["enabled"]:
+        known = attaching.cycle_of(optimizers)
+        _check_expectations([known] if known is not None and known.weights.keeps_masters else [])
         return (each for each in [loss])
     scales = amp_state.loss_scalers
     if type(loss_id) is not int and not hasattr(loss_id, "__index__"):
@@ -52,6 +54,8 @@ def scaled_backward(
         check_flag("delay_overflow_check", delay_overflow_check)
     _check(scales[loss_id], loss, optimizers)
     cycles = attaching.adopt(optimizers, keeps_masters=bool(options["master_weights"]), exact=exact)
+    if not scales[loss_id].dynamic:
+        _check_expectations(cycles)
     return _block(loss, cycles, HostScaler(scales[loss_id], loss_id), delay_unscale, delay_overflow_check)
 
 
@@ -73,6 +77,15 @@ def _check(source: LossScale, loss: object, optimizers: Optimizers) -> None:
         )
 
 
+def _check_expectations(cycles: list[Cycle]) -> None:
+    if any(cycle.weights.expects_checks for cycle in cycles):
+        warn_once(
+            "this optimizer was set up with a dynamic loss scale, and a later amp.initialize has replaced that for the "
+            "whole process, so steps that overflow are no longer skipped. Initialize all models in one call, "
+            "initialize this one last, or pass loss_scale='dynamic' to the later call."
+        )
+
+
 def _block(
     loss: Tensor, cycles: list[Cycle], host: HostScaler, delay_unscale: bool, delay_check: bool
 ) -> Iterator[Tensor]:
@@ -85,20 +98,28 @@ def _block(
         yield _scaled(loss.float(), _enclosing_scale(cycles))
         return
     scaler: Scaler = host
+    others = Cycle.outside(cycles)
     if cycles and not (delay_unscale or delay_check) and all(map(_can_skip_on_device, cycles)):
-        scaler = host.moved_to(loss.device)
+        # The host must learn of an overflow in a weight that another optimizer steps too.
+        scaler = host if Cycle.sharing(cycles, others) else host.moved_to(loss.device)
     scale = scaler.scale()
     Cycle.open(cycles, host, scale, delayed=delay_unscale)
+    onlookers = [_Onlooker(cycle) for cycle in others if isinstance(scale, Tensor) or scale != 1]
     try:
         try:
-            yield _scaled(loss.float(), scale)
+            scaled = _scaled(loss.float(), scale)
+            for cycle in cycles:
+                cycle.scaled_loss = scaled
+            yield scaled
         finally:
             for cycle in cycles:
                 cycle.close()
+            for onlooker in onlookers:
+                onlooker.note_strays(cycles, host)
     except BaseException:
         # Whatever gradients there are stay usable, unscaled. The next check, or the step, will look at them.
         for cycle in cycles:
-            cycle.unscale(None, reduced=ranks.is_reduced(cycles))
+            cycle.unscale(None, reduced=ranks.is_reduced([cycle.weights for cycle in cycles]))
         raise
     # A checkpoint's recomputation has filled the cache again.
     weight_cache.clear()
@@ -106,7 +127,7 @@ def _block(
     if delay_unscale or (len(cycles) == 1 and cycles[0].phase is Phase.EMPTY):
         return
     # Ranks must reach the same verdict, so none is reached on gradients that have not been reduced.
-    reduced = ranks.is_reduced(cycles)
+    reduced = ranks.is_reduced([cycle.weights for cycle in cycles])
     if reduced and not delay_check:
         Cycle.settle(cycles, scaler, loss)
     else:
@@ -114,13 +135,32 @@ def _block(
             cycle.unscale(None, reduced=reduced)
 
 
+class _Onlooker:
+    """An optimizer that a pass leaves out, though the pass may reach its weights."""
+
+    def __init__(self, cycle: Cycle) -> None:
+        self.cycle, self.passes, self.params = cycle, cycle.passes, cycle.weights.in_model()
+        self.marks = auditing.marks_of(self.params)
+
+    def note_strays(self, group: list[Cycle], scaler: HostScaler) -> None:
+        cycle, changed = self.cycle, auditing.changed_since(self.params, self.marks)
+        # A block of its own, inside or around this one, unscales what this pass has added.
+        if not changed or cycle.passes != self.passes or cycle.phase in SCALED_PHASES:
+            return
+        seen_to = {id(param) for each in group for param in each.weights.in_model() + each.weights.updated()}
+        # With `[]` for its optimizers, the script unscales the gradients itself, but cannot bring them to the masters.
+        seen_to.update(map(id, cycle.auditor.strays + ([] if group or cycle.weights.keeps_masters else changed)))
+        cycle.auditor.strays += [param for param in changed if id(param) not in seen_to]
+        cycle.scaler = cycle.scaler or scaler
+
+
 def _can_skip_on_device(cycle: Cycle) -> bool:
     """Whether the coming pass is the only one of a plain step, in which torch's kernel will read the verdict."""
-    weights = cycle.weights
+    weights, optimizer = cycle.weights, cycle.weights.optimizer
     return (
-        type(weights.optimizer) in _SKIP_ON_DEVICE
-        and weights.optimizer.param_groups[0].get("fused", False)
-        and all(group.get("fused") for group in weights.optimizer.param_groups)
+        type(optimizer) in _SKIP_ON_DEVICE
+        and optimizer.param_groups[0].get("fused", False)
+        and all(group.get("fused") for group in optimizer.param_groups)
         and len(weights.attached) == 1
         and (cycle.phase, cycle.verdict) == (Phase.EMPTY, Verdict.CLEAN)
         and (cycle.has_stepped and not cycle.stepping)

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
+import sys
 from typing import Any
 
-import torch
-
-from ...patching import Function
+from ...patching import Args, Function, Kwargs
 from ..base.compat import autocast_off
-from ..base.messages import say, warn_once
+from ..base.messages import say
 from ..base.protocols import Closure, Optimizer
 from ..base.state import Region, current, thread
 from ..casts.regions import inside
-from . import accumulation, masters, saved_copies
-from .cycle import Cycle, Phase, Verdict, cycles
+from ..copies import saved_copies
+from . import refusals
+from .cycle import Cycle, Verdict
+from .weights import Weights
 
 # A closure that still overflows after the scale has been halved this often is not finite at any scale.
 _RETRIES = 40
@@ -24,21 +26,24 @@ class _Skipped(Exception):
 
 
 def step(cycle: Cycle, original: Function, *args: Any, **kwargs: Any) -> Any:
+    weights = cycle.weights
     # A wrapper's step calls that of the optimizer inside it, and the work is done once, for the wrapper.
     if cycle.stepping:
-        return original(*args, **kwargs)
-    weights = cycle.weights
+        if not (weights.masters and (weights.has_custom_step or _has_hooks(weights.optimizer))):
+            return original(*args, **kwargs)
+        weights.mirror.take()
+        return _run_and_mirror(weights, original, args, kwargs)
     weights.refresh()
     if saved_copies.watched:
-        saved_copies.release(weights.in_model())
+        saved_copies.before_step(weights.in_model())
     if weights.masters:
-        masters.catch_up(weights.masters)
+        weights.mirror.take()
     if callable(kwargs.get("closure")):
         kwargs["closure"] = _supervise(cycle, kwargs["closure"])
     elif args and callable(args[0]):
         args = (_supervise(cycle, args[0]), *args[1:])
     else:
-        _complete(cycle)
+        cycle.complete()
         if cycle.verdict is Verdict.ON_DEVICE and not _has_all_state(weights.optimizer):
             cycle.read_flag()
         if cycle.verdict is Verdict.OVERFLOW:
@@ -52,7 +57,7 @@ def step(cycle: Cycle, original: Function, *args: Any, **kwargs: Any) -> Any:
         if current.level.is_o1 and region is Region.NORMAL:
             thread.region = Region.UNCAST
         with autocast_off(current.level.autocast):
-            result = original(*args, **kwargs)
+            result = _run_and_mirror(weights, original, args, kwargs) if weights.masters else original(*args, **kwargs)
     except _Skipped as skipped:
         _skip(cycle)
         return skipped.args[0]
@@ -61,28 +66,38 @@ def step(cycle: Cycle, original: Function, *args: Any, **kwargs: Any) -> Any:
         thread.region = region
         if flag is not None:
             del attributes["grad_scale"], attributes["found_inf"]
-    if weights.masters:
-        masters.copy_to_model(weights.masters)
     cycle.use_up(skipped=False)
     return result
 
 
-def _complete(cycle: Cycle) -> None:
-    """Get the gradients ready for the step, whether they came through `scale_loss` or a plain `backward()`."""
-    own = cycle.weights.masters
-    cycle.complete()
-    if cycle.phase is not Phase.EMPTY or all(each.param.grad is None or each.value.grad is not None for each in own):
-        return
-    # The model's gradients are known to be unscaled only if nothing has ever been scaled.
-    if all(other.scaler is None for other in cycles):
-        with torch.no_grad():
-            accumulation.add_to_masters(own, 1.0, None)
-    else:
-        warn_once(
-            "optimizer.step() was called with no amp.scale_loss for this optimizer since its last step, so its "
-            "master weights have no gradients and stay as they are. Pass every optimizer that a loss trains: "
-            "`with amp.scale_loss(loss, [first, second]) as scaled: scaled.backward()`."
-        )
+def _run_and_mirror(weights: Weights, original: Function, args: Args, kwargs: Kwargs) -> Any:
+    """Step the masters, and bring the result to the model. A hook or a custom step may write to the model meanwhile."""
+    mirror, optimizer = weights.mirror, weights.optimizer
+    has_hooks = _has_hooks(optimizer)
+    if not (has_hooks or weights.has_custom_step):
+        result = original(*args, **kwargs)
+        mirror.overwrite()
+        return result
+    with contextlib.ExitStack() as stack:
+        if has_hooks:
+            hooked: Any = optimizer
+            stack.enter_context(hooked.register_step_pre_hook(lambda *_: mirror.take()))
+            first = stack.enter_context(hooked.register_step_post_hook(lambda *_: mirror.overwrite()))
+            hooked._optimizer_step_post_hooks.move_to_end(first.id, last=False)
+        if weights.has_custom_step and mirror.audited:
+            stack.enter_context(refusals.unless_masters_are_stepped(optimizer, weights.masters))
+        result = original(*args, **kwargs)
+    mirror.take()
+    mirror.overwrite()
+    return result
+
+
+def _has_hooks(optimizer: Optimizer) -> bool:
+    if getattr(optimizer, "_optimizer_step_post_hooks", None) is None:
+        return False
+    hooked: Any = optimizer
+    shared = sys.modules["torch.optim.optimizer"]._global_optimizer_post_hooks
+    return bool(hooked._optimizer_step_pre_hooks or hooked._optimizer_step_post_hooks or shared)
 
 
 def _has_all_state(optimizer: Optimizer) -> bool:
@@ -101,7 +116,7 @@ def _skip(cycle: Cycle) -> None:
     say(f"Gradient overflow.  Skipping step, loss scaler {scaler.loss_id} reducing loss scale to {scaler.scale()}")
     cycle.use_up(skipped=True)
     # To a scheduler, a skipped step is a step.
-    for attributes in map(vars, cycle.weights.attached):
+    for attributes in [vars(each) for each in [found() for found in cycle.weights.attached] if each is not None]:
         attributes["_opt_called"] = True
         if attributes.get("_step_count") == 0:
             attributes["_step_count"] = 1
@@ -118,13 +133,15 @@ def _supervise(cycle: Cycle, closure: Closure) -> Closure:
         nonlocal calls
         calls += 1
         under_way = calls > 1 or versions != [tensor._version for tensor in tensors]
-        if under_way:
-            masters.copy_to_model(weights.masters)
+        if weights.masters:
+            weights.mirror.give()
         for _ in range(_RETRIES):
             with inside(region):
                 loss = closure()
-            masters.catch_up(weights.masters)
-            _complete(cycle)
+            # A custom step may have perturbed the weights for this pass, and mean to restore them.
+            if weights.masters and not weights.has_custom_step:
+                weights.mirror.take()
+            cycle.complete()
             cycle.read_flag()
             if cycle.verdict is not Verdict.OVERFLOW:
                 return loss

@@ -27,12 +27,16 @@ class OverflowCheck:
             self.flags[device] = torch.zeros((), dtype=torch.float32, device=device) if flag is None else flag
         return self.flags[device]
 
+    def merged(self, device: torch.device) -> Tensor:
+        """Leave one flag, on this device, that stands for all."""
+        flag = self.flag(device)
+        for other in [each for each in self.flags if each != device]:
+            flag.add_(self.flags.pop(other).to(device))
+        return flag
+
     def found(self) -> bool:
-        """Whether any gradient was not finite. This is the one host sync of a step."""
-        flags = list(self.flags.values())
-        if len(flags) > 1:
-            flags = [torch.stack([flag.to(flags[0].device) for flag in flags]).sum()]
-        if flags and flags[0].item() != 0:
+        """Whether any gradient was not finite. This is a step's usual host sync."""
+        if self.flags and self.merged(next(iter(self.flags))).item() != 0:
             return True
         _clear_flags.update(self.flags)
         self.flags = {}

@@ -2,20 +2,29 @@
 
 from __future__ import annotations
 
+import weakref
 from typing import Mapping
 
 from torch import Tensor
 
-from ..base.compat import NARROW
+from ..base.compat import NARROW, is_lazy
 from ..base.protocols import Optimizer
-from .masters import Master, obtain
+from ..copies.masters import Master, obtain
+from ..copies.mirror import Mirror
+from . import refusals
 
 
 class Weights:
     def __init__(self, optimizer: Optimizer) -> None:
-        self.optimizer = optimizer
+        # The optimizer holds this object, so references back to it are weak, and `del` frees the weights at once.
+        self.find_optimizer = weakref.ref(optimizer)
         # This lists the optimizer, and the wrappers around it, such as LARC, whose methods amp has replaced.
-        self.attached: list[Optimizer] = []
+        self.attached: list[weakref.ref[Optimizer]] = []
+        # One of those has a step that is neither torch's nor apex's, and may itself write to the model.
+        self.has_custom_step = False
+        # The optimizer was set up for a dynamic loss scale.
+        self.expects_checks = False
+        self.mirror = Mirror()
         # The full precision of `exact` masters goes into the model's checkpoints.
         self.keeps_masters = self.exact = False
         # The optimizer updates these masters in their weights' place, and the `direct` weights themselves.
@@ -25,26 +34,43 @@ class Weights:
         self.listed: list[list[int]] | None = None
         self._frozen: list[Tensor] = []
 
+    @property
+    def optimizer(self) -> Optimizer:
+        optimizer = self.find_optimizer()
+        assert optimizer is not None
+        return optimizer
+
     def configure(self, *, keeps_masters: bool, exact: bool) -> None:
         self.keeps_masters, self.exact, self.listed = keeps_masters, exact, None
         if not keeps_masters and self.masters:
             self.refresh()
 
+    def reserve(self, originals: Mapping[int, Tensor]) -> None:
+        """Make masters that wait outside the groups until first use.
+
+        `originals` has, by a weight's id, its fp32 value from before the model was cast.
+        """
+        for param in self._in_groups() if self.keeps_masters else ():
+            if param.dtype in NARROW and _can_learn(param):
+                self.masters.append(obtain(param, self.exact, originals.get(id(param))))
+
+    def _in_groups(self) -> list[Tensor]:
+        return [param for group in self.optimizer.param_groups for param in group["params"]]
+
     def in_model(self) -> list[Tensor]:
-        return self.direct + [master.param for master in self.masters]
+        direct = self._in_groups() if self.listed is None else self.direct
+        return direct + [master.param for master in self.masters]
 
     def updated(self) -> list[Tensor]:
         return self.direct + [master.value for master in self.masters]
 
-    def refresh(self, originals: Mapping[int, Tensor] | None = None) -> None:
-        """Follow the optimizer's groups: give each trainable 16-bit weight a master, in the weight's place.
-
-        `originals` has, by a weight's id, its fp32 value from before the model was cast.
-        """
+    def refresh(self) -> None:
+        """Follow the optimizer's groups: give each trainable 16-bit weight a master, in the weight's place."""
         groups = self.optimizer.param_groups
         listed = [list(map(id, group["params"])) for group in groups]
-        if listed == self.listed and not (self._frozen and any(param.requires_grad for param in self._frozen)):
+        if listed == self.listed and not (self._frozen and any(map(_can_learn, self._frozen))):
             return
+        refusals.check_weights(self._in_groups() if self.keeps_masters else ())
         by_value = {id(master.value): master for master in self.masters}
         self.masters, self.direct, self._frozen = [], [], []
         for group in groups:
@@ -55,8 +81,8 @@ class Weights:
                     master.owners.discard(self)
                     params[index], master = self._swap(param, master.param), None
                 elif master is None and self.keeps_masters and param.dtype in NARROW:
-                    if param.requires_grad:
-                        master = obtain(param, self.exact, (originals or {}).get(id(param)))
+                    if _can_learn(param):
+                        master = obtain(param, self.exact)
                         params[index] = self._swap(param, master.value)
                     else:
                         self._frozen.append(param)
@@ -69,7 +95,11 @@ class Weights:
         # A tied weight may be listed twice, and must be unscaled once.
         self.direct = list({id(param): param for param in self.direct}.values())
         self.masters = list({id(master): master for master in self.masters}.values())
-        self.listed = [list(map(id, group["params"])) for group in groups]
+        is_first_use, self.listed = self.listed is None, [list(map(id, group["params"])) for group in groups]
+        self.mirror.hold(self.masters)
+        # Masters that were made earlier start from what the weights hold now, as apex's would.
+        if is_first_use and by_value:
+            self.mirror.take()
 
     def _swap(self, old: Tensor, new: Tensor) -> Tensor:
         """Hand the optimizer's state for one tensor over to the tensor that takes its place."""
@@ -87,13 +117,15 @@ class Weights:
         `taken` has the ids of the weights that other optimizers of the pass see to. This one's are added to it.
         """
         self.refresh()
-        for master in self.masters:
-            # A weight that was written through `.data` may be on another device, or have another shape.
-            if master.snapshot is not None:
-                master.catch_up()
+        if self.masters:
+            self.mirror.follow()
         if taken is None:
             return self.direct, self.masters
         direct = [param for param in self.direct if id(param) not in taken]
         masters = [master for master in self.masters if id(master.param) not in taken]
         taken.update(map(id, self.in_model()))
         return direct, masters
+
+
+def _can_learn(param: Tensor) -> bool:
+    return param.requires_grad and not is_lazy(param)

@@ -11,8 +11,8 @@ from typing import Any, Callable, Iterable, Iterator
 import torch
 from torch import Tensor
 
-from ...core.base.compat import raw_data
-from ...core.training import cycle, masters, scalers, stash, weights
+from ...core.copies import masters, mirror
+from ...core.training import auditing, cycle, scalers, stash, weights
 
 _STATEFUL = (
     torch.nn.Module,
@@ -21,6 +21,8 @@ _STATEFUL = (
     torch.amp.GradScaler,
     stash.Stash,
     masters.Master,
+    mirror.Mirror,
+    auditing.Auditor,
     cycle.Cycle,
     weights.Weights,
     scalers.DeviceScaler,
@@ -94,7 +96,7 @@ def _record_tensor(tensor: Tensor, restorers: list[Callable[[], object]]) -> lis
     if not ordinary or tensor.is_meta or tensor.is_inference() or not tensor.is_leaf:
         return []
     # The copy waits on the host, so that it takes no GPU memory from the steps.
-    data, grad = raw_data(tensor), tensor.grad
+    data, grad = tensor.data, tensor.grad
     saved = data.to("cpu", copy=True)
 
     def restore() -> None:
@@ -103,7 +105,7 @@ def _record_tensor(tensor: Tensor, restorers: list[Callable[[], object]]) -> lis
         else:
             if not torch.equal(data.cpu(), saved) and 0 not in data.stride():
                 data.copy_(saved)
-            if not raw_data(tensor).is_set_to(data):
+            if not tensor.data.is_set_to(data):
                 tensor.data = data
         tensor.grad = grad
 

@@ -1,0 +1,194 @@
+"""Keeping one optimizer's masters and the model's weights equal, in few launches, whichever of them is written."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+import threading
+import weakref
+from typing import Sequence
+
+import torch
+from torch import Tensor
+
+from ..base.compat import TORCH, copy_each, is_capturing
+from .masters import Layout, Master
+from .records import any_true, bookkeeping, column_sums, differs, has_moved
+
+# An optimizer with up to this many weights compares all of them on the device, with no sync, for 8 bytes each.
+# For a larger one that would cost too much memory and time, so it reads the verdict on its large tensors back.
+_MOST_FLAT = 2**22
+_version = operator.attrgetter("_version")
+_mirrors: weakref.WeakSet[Mirror] = weakref.WeakSet()
+# DataParallel runs a model's replicas on several threads.
+_lock = threading.Lock()
+
+
+class _Flat:
+    """Masters of one device and dtype, which flat buffers let a few ops compare all at once."""
+
+    def __init__(self, masters: list[Master]) -> None:
+        self.masters, self.layouts = masters, [master.layout for master in masters]
+        self.params, self.values = [master.param for master in masters], [master.value for master in masters]
+        narrow = self.layouts[0].weight_dtype
+        self.weights, self.weight_views = self._buffer(narrow)
+        self.snapshots, self.snapshot_views = self._buffer(narrow)
+        self.wide, self.wide_views = self._buffer(torch.float32)
+
+    def _buffer(self, dtype: torch.dtype) -> tuple[Tensor, list[Tensor]]:
+        starts = [0, *itertools.accumulate(layout.length for layout in self.layouts)]
+        flat = torch.zeros(starts[-1], dtype=dtype, device=self.layouts[0].device)
+        return flat, [flat.as_strided(each.shape, each.strides, start) for each, start in zip(self.layouts, starts)]
+
+    def written(self) -> tuple[Tensor, Tensor]:
+        """Fill the buffers. Returns where the weights were written, and the rounded masters."""
+        held = [master.snapshot for master in self.masters]
+        # A snapshot lies in the buffer of the optimizer that compared it last.
+        if not all(map(operator.is_, held, self.snapshot_views)):
+            copy_each(self.snapshot_views, [snapshot for snapshot in held if snapshot is not None])
+            for master, view in zip(self.masters, self.snapshot_views):
+                master.snapshot = view
+        copy_each(self.weight_views, self.params)
+        copy_each(self.wide_views, self.values)
+        rounded = self.wide.to(self.weights.dtype)
+        return differs(self.weights, self.snapshots) & differs(self.weights, rounded), rounded
+
+    def take(self) -> None:
+        written = self.written()[0]
+        if TORCH >= (1, 12):
+            torch.where(written, self.weights.float(), self.wide, out=self.wide)
+        else:
+            self.wide.copy_(torch.where(written, self.weights.float(), self.wide))
+        copy_each(self.values, self.wide_views)
+        self.snapshots.copy_(self.weights)
+
+    def give(self) -> None:
+        written, rounded = self.written()
+        self.weights.copy_(torch.where(written, self.weights, rounded))
+        copy_each([param.data for param in self.params], self.weight_views)
+        self.snapshots.copy_(rounded)
+
+
+class Mirror:
+    """Does for many masters what `Master.take` and `Master.give` do for one, and knows when a `give` is due."""
+
+    def __init__(self) -> None:
+        self.masters: Sequence[Master] = ()
+        self._layouts: list[Layout] = []
+        self._flats: list[_Flat] = []
+        self._large: list[Master] = []
+        self._versions = 0
+        # While the optimizer is audited, syncs are spent on finding out whether the script writes to its masters.
+        self.audited = True
+        self._is_written_to = False
+        # Since the masters were last passed on, the script has asked for them, or a pass or a step has ended.
+        self.handed_out = self.had_chance = False
+        _mirrors.add(self)
+
+    def hold(self, masters: Sequence[Master]) -> None:
+        self.masters, self._layouts, self._flats, self._large = masters, [], [], []
+        self._versions = self._count_writes()
+
+    def _count_writes(self) -> int:
+        return sum([_version(master.value) for master in self.masters])
+
+    def follow(self) -> None:
+        """Bring the masters in line with any weight that has moved."""
+        for master in self.masters:
+            param = master.param
+            if (param.data_ptr(), param.shape, param.stride()) != master.place:
+                with bookkeeping():
+                    master.follow()
+
+    def _arrange(self) -> None:
+        self.follow()
+        layouts = [master.layout for master in self.masters]
+        if layouts == self._layouts:
+            return
+        kinds: dict[object, list[Master]] = {}
+        all_flat = sum(layout.length for layout in layouts) <= _MOST_FLAT
+        for master in self.masters:
+            if all_flat:
+                master.keep_snapshot()
+            if all_flat and not master.shared:
+                master.sums = None
+            if master.sums is None:
+                kinds.setdefault((master.layout.device, master.layout.weight_dtype), []).append(master)
+        self._layouts, self._flats = layouts, list(map(_Flat, kinds.values()))
+        self._large = [master for master in self.masters if master.sums is not None]
+
+    def _written_large(self) -> list[Master]:
+        """The large weights that were written. It costs one sync for each device."""
+        written = []
+        for device in {master.layout.device for master in self._large}:
+            here = [master for master in self._large if master.layout.device is device and master.sums is not None]
+            sums = [column_sums(master.param.data) for master in here]
+            changed = torch.cat(sums) - torch.cat([master.sums for master in here if master.sums is not None]) != 0
+            if changed.any():
+                parts = changed.cpu().split([len(each) for each in sums])
+                written += [master for master, part in zip(here, parts) if part.any()]
+        return written
+
+    def _look_for_writes(self) -> None:
+        """Find out whether the script writes to the masters. If so, sums cannot tell whose a change is."""
+        if self.audited and not self._is_written_to:
+            masks = [differs(flat.written()[1], flat.snapshots) for flat in self._flats]
+            masks += [has_moved(each.rounded(), each.sums) for each in self._large if each.sums is not None]
+            self._is_written_to = any_true(masks)
+        for master in self._large if self._is_written_to else ():
+            master.keep_snapshot()
+
+    def take(self) -> None:
+        """Before a step: take over what was written to the weights."""
+        with bookkeeping():
+            self._arrange()
+            self._look_for_writes()
+            for flat in self._flats:
+                flat.take()
+            for master in self._written_large():
+                master.take()
+
+    def give(self) -> None:
+        """Between steps: pass on what was written to the masters."""
+        with bookkeeping(), _lock:
+            self._arrange()
+            self._look_for_writes()
+            for flat in self._flats:
+                flat.give()
+            written = self._written_large()
+            for master in written:
+                master.give()
+            self._overwrite([master for master in self._large if master not in written])
+            self._versions, self.handed_out, self.had_chance = self._count_writes(), False, False
+
+    def overwrite(self) -> None:
+        """After a step: round the masters into the weights."""
+        with bookkeeping():
+            self._overwrite(self.masters)
+        self._versions, self.handed_out, self.had_chance = self._count_writes(), False, True
+
+    @staticmethod
+    def _overwrite(masters: Sequence[Master]) -> None:
+        # The weights keep their versions, as in apex: scripts step one network between another's forward and backward.
+        # CUDA's foreach kernels raise the version of whatever they write, so they are given aliases with their own.
+        targets, sources = [master.param.data for master in masters], [master.value for master in masters]
+        for master in masters:
+            if master.snapshot is not None:
+                targets.append(master.snapshot)
+                sources.append(master.value)
+        copy_each(targets, sources)
+        for master, weight in zip(masters, targets):
+            if master.sums is not None:
+                master.sums = column_sums(weight)
+
+    def before_forward(self, mode_changed: bool) -> None:
+        suspected = self.had_chance and (self.audited or self._is_written_to)
+        if suspected or mode_changed or self.handed_out or self._count_writes() != self._versions:
+            self.give()
+
+
+def before_forward(*, mode_changed: bool) -> None:
+    """A model is about to run. Scripts swap averaged weights in and out when they switch it to eval() and back."""
+    for mirror in list(_mirrors):
+        if mirror.masters and not is_capturing():
+            mirror.before_forward(mode_changed)

@@ -1,0 +1,58 @@
+"""Telling by value whether a tensor was written. Its version cannot: `.data` and collectives do not raise that."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Iterator
+
+import torch
+from torch import Tensor
+
+from ..base.compat import NARROW, TORCH, untracked
+
+# A tensor of up to this many elements is remembered by a copy, and a larger one by `column_sums`.
+MOST_COPIED = 2**14
+# This is a prime, so that moving a matrix's rows or columns moves their values to other sums.
+_COLUMNS = 509
+
+
+def column_sums(tensor: Tensor) -> Tensor:
+    """A fingerprint of a few kilobytes, for one launch and no scratch memory.
+
+    It can miss only a change that fp32 rounds out of a sum, or changes that cancel exactly in every column.
+    """
+    if not tensor.is_contiguous():
+        tensor = tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True)).contiguous()
+    rows = max(1, tensor.numel() // _COLUMNS)
+    # The rows overlap by as much as the last one needs in order to reach the end.
+    table = tensor.as_strided((rows, tensor.numel() - (rows - 1) * _COLUMNS), (_COLUMNS, 1))
+    return table.sum(0, dtype=torch.float32)
+
+
+def has_moved(tensor: Tensor, sums: Tensor) -> Tensor:
+    """Whether a finite sum is no longer what it was, as a flag on the device."""
+    return ((column_sums(tensor) - sums).abs() > 0).any()
+
+
+def differs(first: Tensor, second: Tensor) -> Tensor:
+    """Where two tensors differ. A NaN that has stayed a NaN does not."""
+    if first.dtype in NARROW and TORCH >= (1, 11):
+        return first.view(torch.int16) != second.view(torch.int16)
+    return (first != second) & ((first == first) | (second == second))
+
+
+def any_true(masks: list[Tensor]) -> bool:
+    """Whether any element of any mask is set, for one sync."""
+    return bool(masks) and bool(torch.stack([mask.any().to(masks[0].device) for mask in masks]).any())
+
+
+@contextlib.contextmanager
+def bookkeeping() -> Iterator[None]:
+    """Ops inside are out of reach of autograd, casts and `fp32()`, and make tensors that outlive inference mode."""
+    with contextlib.ExitStack() as stack:
+        if TORCH >= (1, 10) and torch.is_inference_mode_enabled():
+            stack.enter_context(torch.inference_mode(False))
+        if TORCH >= (2, 0):
+            stack.enter_context(torch._C.DisableTorchFunction())
+        with untracked():
+            yield

@@ -1,0 +1,110 @@
+"""Telling the user of what a script does to gradients that cannot take effect as it would in fp32."""
+
+from __future__ import annotations
+
+from typing import Sequence
+
+from torch import Tensor
+
+from ..base.compat import Mark, is_as_marked, mark
+from ..base.messages import warn_once
+from ..copies.masters import Master
+from ..copies.records import any_true, bookkeeping, column_sums, has_moved
+
+# Versions show most changes for free. Comparing values costs syncs, so that is done for an optimizer's first steps,
+# and then once in this many. It is a prime, so that it meets what a script does only now and then.
+_FIRST, _EVERY = 2, 97
+
+_EDITED = (
+    "the model's own gradients were changed after amp.scale_loss, by an edit, a collective or another backward(). "
+    "With master weights those are 16-bit copies that carry the loss scale, and the step does not use them. Change the "
+    "gradients of amp.master_params(optimizer), and run each backward() on the loss that amp.scale_loss gives."
+)
+_DROPPED = (
+    "the model held gradients from an earlier step or from a backward() outside amp.scale_loss, which fp32 would add "
+    "to. With master weights they are dropped. Call optimizer.zero_grad() if that is meant, and otherwise run each "
+    "backward() inside `with amp.scale_loss(loss, optimizer)`."
+)
+LEFT_OUT = (
+    "an optimizer's gradients come from a backward pass with no amp.scale_loss for this optimizer, so they are not "
+    "unscaled and it cannot learn rightly. Zero them, or pass every optimizer that a loss trains: "
+    "`with amp.scale_loss(loss, [first, second]) as scaled: scaled.backward()`."
+)
+
+
+class Auditor:
+    """Looks after one optimizer's gradients."""
+
+    def __init__(self) -> None:
+        self.steps = 0
+        self.is_due = True
+        # The weights in this list got scaled gradients from a pass that this optimizer was left out of.
+        self.strays: list[Tensor] = []
+        self._sums: list[tuple[Master, Mark | None, Tensor]] = []
+        # The script zeroes gradients in a way that amp cannot see, or has been told. The next audit looks again.
+        self._has_looked = False
+
+    def count_step(self) -> None:
+        self.steps += 1
+        self.is_due = self.steps < _FIRST or self.steps % _EVERY == 0
+        self._has_looked &= not self.is_due
+
+    def after_pass(self, masters: Sequence[Master]) -> None:
+        if self.is_due:
+            grads = [(master, master.param.grad) for master in masters]
+            with bookkeeping():
+                dense = [(master, grad) for master, grad in grads if grad is not None and not grad.is_sparse]
+                self._sums = [(master, master.grad_mark, column_sums(grad)) for master, grad in dense]
+
+    def check_edits(self, masters: Sequence[Master]) -> None:
+        """The masters have gradients that wait for a step, and the model's own are about to be passed over."""
+        sums, self._sums = self._sums, []
+        for master in masters:
+            grad = master.param.grad
+            if grad is not None and master.has_new_grad and not is_as_marked(grad, master.grad_mark):
+                return warn_once(_EDITED)
+        if sums:
+            with bookkeeping():
+                same = [(master.param.grad, then) for master, marked, then in sums if master.grad_mark is marked]
+                if any_true([has_moved(grad, then) for grad, then in same if grad is not None]):
+                    warn_once(_EDITED)
+
+    def before_pass(self, direct: Sequence[Tensor], masters: Sequence[Master]) -> bool:
+        """Returns whether the gradients that the pass adds to may hold another pass's overflow."""
+        self.check_edits(masters)
+        dropped = [
+            grad
+            for master, grad in [(master, master.param.grad) for master in masters if not master.has_new_grad]
+            if grad is not None and (not is_as_marked(grad, master.grad_mark) or (self.is_due and not master.zeroed))
+        ]
+        kept = set(map(id, direct)) if self.strays else ()
+        strays, self.strays = [each.grad for each in self.strays if id(each) in kept and each.grad is not None], []
+        if (dropped or strays) and not self._has_looked:
+            self._has_looked = True
+            for grads, message in ((dropped, _DROPPED), (strays, LEFT_OUT)):
+                if _any_nonzero(grads):
+                    warn_once(message)
+                    self._has_looked = grads is dropped
+        return bool(strays) and not self._has_looked
+
+    def before_step(self) -> list[Tensor]:
+        """Returns the weights that still hold another pass's scaled gradients."""
+        strays, self.strays = self.strays, []
+        if not _any_nonzero([param.grad for param in strays if param.grad is not None]):
+            return []
+        warn_once(LEFT_OUT)
+        return strays
+
+
+def _any_nonzero(grads: Sequence[Tensor]) -> bool:
+    with bookkeeping():
+        return any_true([(grad._values() if grad.is_sparse else grad) != 0 for grad in grads])
+
+
+def marks_of(params: Sequence[Tensor]) -> list[Mark | None]:
+    return [None if grad is None else mark(grad) for grad in [param.grad for param in params]]
+
+
+def changed_since(params: Sequence[Tensor], marks: Sequence[Mark | None]) -> list[Tensor]:
+    """The weights that have a gradient other than the marked one."""
+    return [each for each, then in zip(params, marks) if each.grad is not None and not is_as_marked(each.grad, then)]

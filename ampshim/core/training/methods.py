@@ -1,0 +1,154 @@
+"""The methods that an optimizer has under amp. They are its own attributes, so its class stays as it is."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import types
+import weakref
+from typing import Any, Callable
+
+import torch
+from torch import Tensor
+
+from ...patching import Function
+from ..base.compat import TORCH
+from ..base.protocols import Group, Optimizer, State
+from ..base.weak_methods import WeakMethod
+from . import accumulation, stepping
+from .cycle import Cycle
+from .stash import Stash
+
+# A pickled or copied optimizer has (master, weight) pairs under this key, by which it finds its model again.
+LINKS = "_ampshim_masters"
+# The optimizers of these packages write only to what their groups list, and only in `step`.
+_KNOWN = ("torch", "apex", "ampshim", "builtins")
+
+
+def replace(optimizer: Optimizer, stash: Stash) -> None:
+    attributes, weights = vars(optimizer), stash.cycle.weights
+    custom = [kind for kind in type(optimizer).__mro__ if kind.__module__.partition(".")[0] not in _KNOWN]
+    own = [name for kind in custom for name, value in vars(kind).items() if inspect.isfunction(value)]
+    weights.attached.append(weakref.ref(optimizer))
+    weights.has_custom_step |= "step" in own
+    replacements = {**{name: _other for name in own if name[0] != "_" and name != "state_dict"}, **_METHODS}
+    originals = {name: getattr(optimizer, name, None) for name in replacements}
+    # A wrapper's __getattr__ would answer with the state of the optimizer inside it.
+    originals["__getstate__"] = types.MethodType(getattr(type(optimizer), "__getstate__", vars), optimizer)
+    for name, replacement in {**replacements, "__getstate__": _getstate, **_HELPERS}.items():
+        if name in _HELPERS or callable(originals[name]):
+            method = _method(replacement, stash.cycle, optimizer, originals.get(name, replacement))
+            attributes[name] = WeakMethod(method, optimizer)
+    attributes["_amp_stash"] = stash
+    # apex's FusedSGD can read the scaled 16-bit gradients itself, but only from apex's own scale_loss.
+    if attributes.get("materialize_master_grads") is False:
+        attributes["materialize_master_grads"] = True
+
+
+def _method(replacement: Function, cycle: Cycle, optimizer: Optimizer, original: Any) -> Function:
+    """Schedulers unbind `step` and look for their marks on it, so the function has the original's attributes."""
+    function, is_own = getattr(original, "__func__", original), getattr(original, "__self__", None) is optimizer
+    held = None if is_own else original
+
+    @functools.wraps(function, assigned=("__name__", "__doc__"))
+    def method(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        return replacement(cycle, held or types.MethodType(function, self), *args, **kwargs)
+
+    return method
+
+
+def _other(cycle: Cycle, original: Function, *args: Any, **kwargs: Any) -> Any:
+    """A method such as SAM's `first_step` or SWA's swap writes to the masters, and the model must run with that."""
+    result = original(*args, **kwargs)
+    if cycle.weights.mirror.masters and not cycle.stepping:
+        cycle.weights.mirror.give()
+    return result
+
+
+def _lazy_init(cycle: Cycle, _: Function) -> None:
+    cycle.weights.refresh()
+    cycle.weights.mirror.take()
+
+
+def _to_model(cycle: Cycle, _: Function) -> None:
+    cycle.weights.mirror.follow()
+    cycle.weights.mirror.overwrite()
+
+
+def _zero_grad(cycle: Cycle, original: Function, *args: Any, **kwargs: Any) -> Any:
+    weights = cycle.weights
+    if weights.listed is None:
+        weights.refresh()
+    cycle.discard()
+    is_torchs = getattr(original, "__func__", None) is torch.optim.Optimizer.zero_grad
+    # This is all that torch's own does, inside profiler marks that cost a small model 2% of its step.
+    if is_torchs and TORCH >= (2, 0) and (not (args or kwargs) or (not args and kwargs == {"set_to_none": True})):
+        for group in weights.optimizer.param_groups:
+            for param in group["params"]:
+                param.grad = None
+        if weights.masters:
+            accumulation.zero(weights.masters, to_none=True)
+        return None
+    if not weights.masters:
+        return original(*args, **kwargs)
+    # What the method does to the gradient of one master shows what its arguments and its defaults ask for.
+    probe = min(weights.masters, key=lambda master: master.layout.length).value
+    held = [master.value.grad for master in weights.masters]
+    for master in weights.masters:
+        master.value.grad = torch.empty_like(probe) if master.value is probe else None
+    try:
+        result = original(*args, **kwargs)
+    except BaseException:
+        for master, grad in zip(weights.masters, held):
+            master.value.grad = grad
+        raise
+    accumulation.zero(weights.masters, to_none=probe.grad is None)
+    if args or kwargs:
+        accumulation.show_zeros(weights.masters)
+    return result
+
+
+def _add_param_group(cycle: Cycle, original: Function, param_group: Group) -> Any:
+    cycle.weights.refresh()
+    params = param_group.get("params") if isinstance(param_group, dict) else None
+    if params is not None and not isinstance(params, set):
+        param_group["params"] = params = [params] if isinstance(params, Tensor) else list(params)
+        # torch's own check compares with the masters, and would miss these.
+        mastered = {id(master.param) for master in cycle.weights.masters}
+        if any(id(param[1] if isinstance(param, tuple) else param) in mastered for param in params):
+            raise ValueError("some parameters appear in more than one parameter group")
+    result = original(param_group)
+    cycle.weights.refresh()
+    return result
+
+
+def _load_state_dict(cycle: Cycle, original: Function, *args: Any, **kwargs: Any) -> Any:
+    # torch casts the state to the dtype of what the groups list, which must be the masters by now.
+    cycle.weights.refresh()
+    return original(*args, **kwargs)
+
+
+def _getstate(cycle: Cycle, original: Callable[[], State]) -> State:
+    state = original()
+    if not isinstance(state, dict):
+        return state
+    state = {name: value for name, value in state.items() if not isinstance(value, (WeakMethod, Stash))}
+    if cycle.weights.masters:
+        # The copy will take whatever differs from its masters for a write to its model.
+        cycle.weights.mirror.give()
+        state[LINKS] = [(master.value, master.param) for master in cycle.weights.masters]
+    return state
+
+
+_METHODS: dict[str, Function] = {
+    "step": stepping.step,
+    "zero_grad": _zero_grad,
+    "add_param_group": _add_param_group,
+    "load_state_dict": _load_state_dict,
+}
+# Scripts call these, which apex adds.
+_HELPERS: dict[str, Function] = {
+    "_amp_lazy_init": _lazy_init,
+    "_lazy_init_maybe_master_weights": _lazy_init,
+    "_master_params_to_model_params": _to_model,
+}
