@@ -12,8 +12,8 @@ def idle_handle(absent: None) -> object:
     return amp("handle").NoOpHandle()
 
 
-def disable_casts(call: Function, handle: object, args: Args, kwargs: Kwargs) -> regions.inside:
-    return regions.uncast()
+def disable_casts(call: Function, handle: object, args: Args, kwargs: Kwargs) -> regions.Manager:
+    return regions.for_script(regions.uncast)
 
 
 def deactivate(call: Function, handle: object, args: Args, kwargs: Kwargs) -> None:

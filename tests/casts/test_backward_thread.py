@@ -4,6 +4,7 @@ import _thread
 import contextlib
 import queue
 import threading
+import warnings
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import ampshim
+from ampshim.core.base.compat import TORCH
 
 from ..support.kit import back, builtin_only, close, initialize, levels, needs_cuda, needs_torch, ones
 
@@ -189,3 +191,29 @@ def test_a_model_that_ran_in_a_backward_pass_leaves_its_level_behind(amp):
         assert in_backward(from_function, lambda net=net: (net(ones()), product_dtype())[1]) == dtype
     ampshim.uninstall()
     assert in_backward(from_function, torch.is_autocast_cache_enabled)
+
+
+@pytest.mark.skipif(TORCH >= (2, 3), reason="newer torch keeps a pass on its caller's thread")
+def test_passes_that_share_a_region_on_old_torch_are_told_of_and_leave_none_behind(amp):
+    initialize(amp, "O1")
+    entered, go = threading.Event(), threading.Event()
+    waiting = loss_that_calls(from_function, lambda: (entered.set(), go.wait(30)))[0]
+
+    def in_region():
+        with amp.disable_casts():
+            waiting.backward()
+
+    def release(*args, **kwargs):
+        told.append(str(args[0]))
+        go.set()
+
+    told, other = [], threading.Thread(target=in_region)
+    other.start()
+    entered.wait(30)
+    with warnings.catch_warnings():
+        warnings.simplefilter("always")
+        warnings.showwarning = release
+        in_backward(from_function, product_dtype)
+    go.set()
+    other.join(30)
+    assert "two threads" in told[0] and in_backward(from_function, product_dtype) == torch.half

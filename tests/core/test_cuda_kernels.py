@@ -12,7 +12,19 @@ import ampshim
 from ampshim.core.base import compat
 from ampshim.core.training import accumulation
 
-from ..support.kit import back, builtin_only, close, initialize, levels, needs_cuda, needs_gpu, needs_torch, ones, sgd, train
+from ..support.kit import (
+    back,
+    builtin_only,
+    close,
+    initialize,
+    levels,
+    needs_cuda,
+    needs_gpu,
+    needs_torch,
+    ones,
+    sgd,
+    train,
+)
 
 pytestmark = [needs_torch(2, 3), pytest.mark.gpu_check]
 RNNS = pytest.mark.parametrize("kind", [nn.GRU, nn.LSTM, nn.RNN])

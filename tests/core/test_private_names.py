@@ -96,6 +96,7 @@ def test_the_lists_are_complete():
             used.update(node.module.split("."), (alias.name for alias in node.names))
         elif isinstance(node, ast.Call) and getattr(node.func, "attr", getattr(node.func, "id", "")) in LOOKUPS:
             used.update(ast.literal_eval(arg) for arg in node.args[1:2] if type(arg).__name__ in ("Constant", "Str"))
-    listed = " ".join([*PRIVATE, *ON_INSTANCES, HISTORIC, WRITTEN, APEX, PYTHON_AND_WRAPT]).replace(".", " ").split()
+    listed = " ".join([*PRIVATE, *ON_INSTANCES, HISTORIC, WRITTEN, DISTRIBUTED, APEX, PYTHON_AND_WRAPT])
+    listed = re.findall(r"\w+", listed)
     listed += re.findall(r"\w+", " ".join(patch.target for patch in PATCHED))
     assert {name for name in used - own - set(listed) if name.startswith("_") and not name.endswith("__")} == set()

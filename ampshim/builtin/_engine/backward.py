@@ -11,13 +11,18 @@ import torch
 
 from ...core.base.compat import TORCH, autocast_off, set_autocast_dtype, set_autocast_enabled
 from ...core.base.state import Region, current, thread
-from ...core.casts.regions import read_autocast, restore_autocast
+from ...core.casts.regions import read_autocast, rescue_kernels, restore_autocast
+from ...core.torch_patches.inheritance import is_marked
 from ...patching import Args, Function, Kwargs
 
 
 def without_casts(call: Function, _: None, args: Args, kwargs: Kwargs) -> object:
-    with autocast_off(current.level.autocast):
-        return call(*args, **kwargs)
+    devices = current.level.autocast
+    with autocast_off(devices):
+        if thread.rescue is None or not devices:
+            return call(*args, **kwargs)
+        with rescue_kernels(False):
+            return call(*args, **kwargs)
 
 
 def with_casts(call: Function, node: object, args: Args, kwargs: Kwargs) -> object:
@@ -31,7 +36,7 @@ def with_casts(call: Function, node: object, args: Args, kwargs: Kwargs) -> obje
     for device in level.autocast:
         if TORCH < (2, 5) and level.dtype is not None:
             set_autocast_dtype(device, level.dtype)
-        if thread.region is Region.NORMAL:
+        if thread.region is Region.NORMAL and not is_marked(node):
             set_autocast_enabled(device, True)
     try:
         return call(*args, **kwargs)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from typing import Any, Iterator
 
 from torch import Tensor
@@ -10,7 +11,7 @@ from torch import Tensor
 from ...core.base.protocols import Optimizer, Optimizers
 from ...core.base.state import current
 from ...core.casts import weight_cache
-from ...core.casts.regions import disable_casts, is_active_flag, uncast
+from ...core.casts.regions import disable_casts, for_script, is_active_flag, uncast
 from ...core.torch_patches.applying import stop_level
 from ...core.training.scaling import scale_with, scaled_backward
 from ._amp_state import _amp_state
@@ -42,7 +43,7 @@ class NoOpHandle:
     _is_active: bool | property = False
     has_cache = verbose = False
     _clear_cache = staticmethod(weight_cache.clear)
-    _disable_casts = staticmethod(uncast)
+    _disable_casts = staticmethod(functools.partial(for_script, uncast))
 
     def is_active(self) -> bool:
         return False

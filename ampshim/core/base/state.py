@@ -6,7 +6,7 @@ import enum
 import itertools
 import threading
 from dataclasses import dataclass, field
-from typing import Any, Callable
+from typing import Any, Callable, ContextManager
 
 import torch
 
@@ -19,6 +19,13 @@ class Region(enum.Enum):
     NORMAL = "outside any region"
     UNCAST = "inside amp.disable_casts()"
     FP32 = "inside ampshim.fp32()"
+
+
+class Rescue(enum.Enum):
+    """What is left of O1's casts in code that has them off, but that stock apex would cast."""
+
+    MIXED = "a call of mixed dtypes runs in the widest"
+    WIDENING = "that holds, and so do the fp32 rules"
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,6 +78,8 @@ class AutogradThreads:
 
     def __init__(self) -> None:
         self.region = Region.NORMAL
+        # Each backward pass under way has its region here, and the thread that started it.
+        self.passes: list[tuple[Region, threading.Thread]] = []
         self._attributes: dict[int, dict[str, object]] = {}
 
     def admit(self, attributes: dict[str, object]) -> None:
@@ -78,16 +87,27 @@ class AutogradThreads:
         attributes["region"] = self.region
         self._attributes[threading.get_ident()] = attributes
 
-    def switch(self, region: Region) -> None:
-        self.region = region
-        for ident, attributes in list(self._attributes.items()):
-            if ident != threading.get_ident():
-                attributes["region"] = region
+    def follow_passes(self) -> None:
+        """Put them all in the region of the newest pass that has one."""
+        regions = [region for region, _ in list(self.passes) if region is not Region.NORMAL]
+        region = regions[-1] if regions else Region.NORMAL
+        if region is not self.region:
+            self.region = region
+            for ident, attributes in list(self._attributes.items()):
+                if ident != threading.get_ident():
+                    attributes["region"] = region
 
 
 class Thread(threading.local):
     def __init__(self) -> None:
         self.region = Region.NORMAL
+        self.rescue: Rescue | None = None
+        # These are the stretches in force, from the outermost, each with the context manager that it has entered.
+        self.held: dict[Any, ContextManager[object]] = {}
+        # The thread runs a callback of asyncio's loop now, after which the stretches of that callback's task come off.
+        self.in_callback = False
+        # This event loop has a check pending, of whether a task has paused inside a region.
+        self.checking_loop: object = None
         if TORCH < (2, 3) and isinstance(threading.current_thread(), threading._DummyThread):
             autograd_threads.admit(vars(self))
         # This thread's autocast is set up for this level, and had the settings `autocast_before` until then.

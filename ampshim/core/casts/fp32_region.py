@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 from typing import Any, Iterator, TypeVar
 
@@ -10,7 +11,7 @@ import torch
 
 from ...patching import Args, Function, Kwargs
 from ...rules import FP32_ONLY, Policy
-from ..base.compat import HAS_FUNCTION_MODE, RULES
+from ..base.compat import HAS_FUNCTION_MODE, RULES, is_compiling
 from ..base.state import Region, current, installation, thread
 from . import guards, regions
 from .policies import Call, policy_of
@@ -18,6 +19,7 @@ from .policies import Call, policy_of
 F = TypeVar("F", bound=Function)
 
 _RESUMABLE = (inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction)
+_TENSOR_CLASSES = (torch.Tensor, *torch.Tensor.__bases__)
 # By a function's name, this has its op's policy, and whether that form of the op is in place.
 _POLICIES = {
     name: (policy_of(rule), guards.is_in_place(rule, name))
@@ -53,6 +55,13 @@ class Fp32:
 
 @contextlib.contextmanager
 def fp32() -> Iterator[None]:
+    with regions.for_script(widened):
+        yield
+
+
+@contextlib.contextmanager
+def widened() -> Iterator[None]:
+    """`fp32()`, for code that ends before any region around it does."""
     # Before torch 2 there is no function mode, and guards do its work.
     if not HAS_FUNCTION_MODE:
         if not installation.active:
@@ -71,8 +80,15 @@ if HAS_FUNCTION_MODE:
         def __torch_function__(
             self, function: Function, types: object, args: Args = (), kwargs: Kwargs | None = None
         ) -> Any:
-            kwargs = kwargs or {}
-            policy, in_place = _POLICIES.get(getattr(function, "__name__", ""), (None, False))
+            kwargs, name = kwargs or {}, getattr(function, "__name__", "")
+            policy, in_place = _POLICIES.get(name, (None, False))
             if policy is None or thread.region is not Region.FP32:
                 return function(*args, **kwargs)
+            # torch.compile no longer knows a tensor's method that has a guard, unless it is called by its name.
+            if is_compiling() and any(function is getattr(owner, name, None) for owner in _TENSOR_CLASSES):
+                function = functools.partial(_call_method, name)
             return policy.apply(Call(function, args, kwargs, None, in_place or bool(kwargs.get("inplace"))))
+
+
+def _call_method(name: str, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    return getattr(tensor, name)(*args, **kwargs)

@@ -13,13 +13,14 @@ from ...rules import Policy, Rule
 from ..base.compat import FLOATS, NARROW, RULES
 from ..base.containers import float_dtypes, has_sparse
 from ..base.imitation import lookup, replace
-from ..base.state import Region, current, thread
+from ..base.state import Region, Rescue, current, thread
 from .policies import Call, asks_for_dtype, policy_of
 from .regions import uncast
 from .weight_cache import cast_cached, cast_weight, convert, is_usable
 
 _NORMAL, _FLOAT32 = Region.NORMAL, torch.float32
 _PROMOTE = policy_of(Rule("", Policy.PROMOTE, "", ()))
+_FLOAT = policy_of(Rule("", Policy.FLOAT, "", ()))
 
 
 def to_dtype(
@@ -50,6 +51,9 @@ def to_dtype(
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         target, region = current.level.dtype, thread.region
         if target is None or not live or not (region is _NORMAL or (widens and region is Region.FP32)):
+            if thread.rescue is not None and live and region is Region.UNCAST:
+                policy = _FLOAT if widens and thread.rescue is Rescue.WIDENING else _PROMOTE
+                return policy.apply(Call(function, args, kwargs, _FLOAT32))
             return function(*args, **kwargs)
         target = dtype or target
         if torch_op and widens and asks_for_dtype(args, kwargs) and kwargs.get("out") is None:
@@ -82,8 +86,8 @@ def to_widest(function: Function, *, in_place: bool = False) -> Function:
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         if len(float_dtypes((*args, *kwargs.values()) if kwargs else args)) < 2:
             return function(*args, **kwargs)
-        level = current.level
-        if level.dtype is None or thread.region is Region.UNCAST or not (level.casts_cpu or _on_gpu(args, kwargs)):
+        level, is_off = current.level, thread.region is Region.UNCAST and thread.rescue is None
+        if level.dtype is None or is_off or not (level.casts_cpu or _on_gpu(args, kwargs)):
             return function(*args, **kwargs)
         return _PROMOTE.apply(Call(function, args, kwargs, None, in_place))
 

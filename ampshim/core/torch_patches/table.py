@@ -40,6 +40,10 @@ TABLE = (
               "Autocast is per thread, so a new thread switches it on.", when=When.O1),
         Patch("concurrent.futures.thread:_WorkItem.run", "builtin._engine.levels:run_task",
               "A pool's threads outlive a level, so each task follows the one in force.", when=When.FIRST_O1),
+        Patch("torch:autocast.__enter__", "builtin._engine.levels:enter_autocast",
+              "With autocast off, a layer still takes 16-bit input, and the fp32 rules hold.", VALUE, When.FIRST_O1),
+        Patch("torch:autocast.__exit__", "builtin._engine.levels:exit_autocast",
+              "That ends with the block.", VALUE, When.FIRST_O1),
         Patch("torch.nn:Module._apply", "builtin._engine.levels:on_move",
               "Casts on the CPU end when the model has left it. torch has no hook for that.", PLAIN, When.CPU_MODEL),
         Patch("", "builtin._engine.levels:install_registered",
@@ -115,12 +119,16 @@ TABLE = (
               "Input that a rule is about to cast passes the check.", PLAIN),
     ], needed=TORCH >= (2, 0)),
     Fix("regions", BOTH,
-        "Inside disable_casts() or fp32(), a backward pass, a recomputation or a DataParallel replica is still cast.", [
+        "disable_casts() and fp32() miss backward passes, recomputations and replicas, or reach other tasks.", [
         Patch("torch.utils.checkpoint:CheckpointFunction.forward", "core.torch_patches.inheritance:reentrant",
               "A checkpoint is recomputed in the region in which it first ran.", PLAIN),
         Patch("torch.utils.checkpoint:_checkpoint_without_reentrant _checkpoint_without_reentrant_generator "
               "_checkpoint_without_reentrant_generator_impl", "core.torch_patches.inheritance:non_reentrant",
               "The same holds with `use_reentrant=False`.", optional=True),
+        Patch("torch.autograd.function:BackwardCFunction.__init__", "core.torch_patches.inheritance:mark_functions",
+              "The backward of a custom Function, a custom op or compiled code has its forward's region.", VALUE),
+        Patch("asyncio:Handle._run", "core.torch_patches.inheritance:run_callback",
+              "Each asyncio task has its own regions.", PLAIN),
         Patch("torch.nn:DataParallel.parallel_apply", "core.torch_patches.inheritance:parallel_apply",
               "The replicas' threads take their caller's region."),
         Patch("torch.autograd:_engine_run_backward", "core.torch_patches.inheritance:run_backward",
