@@ -15,7 +15,7 @@ from ..patching import MISSING, Args, Function, Kwargs, Patches
 from .base.compat import NARROW, in_backward, is_compiling
 from .base.containers import map_nested
 from .base.protocols import State
-from .base.state import Region, current, thread
+from .base.state import Region, current, installation, thread
 from .casts import regions, weight_cache, write_back
 from .copies import mirror, saved_copies
 from .torch_patches.applying import When, apply
@@ -75,9 +75,11 @@ class CastForward:
                 regions.follow_level()
             if saved_copies.watched:
                 saved_copies.before_forward()
+            was_training, self.was_training = self.was_training, module.training
             if inputs in NARROW:
-                was_training, self.was_training = self.was_training, module.training
                 mirror.before_forward(mode_changed=was_training is not module.training)
+            for observer in installation.on_eval if was_training and not module.training else ():
+                observer()
             if thread.region is Region.FP32 and inputs is not None:
                 inputs = torch.float32
         copies: list[write_back.Copied] = []

@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch import nn
 
-from ..support.kit import back, close, initialize, levels, needs_torch, ones
+from ..support.kit import back, close, constant, initialize, levels, needs_torch, ones, told, unwarned
 
 
 class Net(nn.Module):
@@ -158,3 +158,55 @@ def test_running_statistics_that_an_overflow_has_spoiled_are_named(amp, level, f
     with pytest.warns(UserWarning, match=r"running statistics of '1'.*reset_running_stats"):
         step(3e4)
         amp.state_dict()
+
+
+@levels("O2", "O3")
+def test_running_statistics_that_were_spoiled_with_no_step_skipped_are_named_in_eval(amp, level):
+    net, _ = initialize(amp, level, nn.Sequential(constant(1.0), nn.BatchNorm1d(4)))
+    net(torch.tensor([[3e4] * 4, [1.0] * 4]))
+    with told("running statistics of '1'"):
+        net.eval()(ones())
+
+
+class Runs(nn.Linear):
+    def __init__(self, function):
+        super().__init__(4, 4)
+        self.function = function
+
+    def forward(self, batch):
+        return self.function(super().forward, batch)
+
+
+@unwarned
+@levels("O2", "O3")
+def test_what_forward_adds_to_a_dict_or_a_list_reaches_the_caller_each_time(amp, level):
+    def add(layer, batch):
+        batch["hidden"], batch["calls"] = layer(batch["input"]), batch["calls"] + 1
+        batch["inner"]["features"].append(batch["hidden"] * 2)
+
+    net, _ = initialize(amp, level, Runs(add))
+    target = torch.tensor([2049.0])
+    batch = {"calls": 0, "target": target, "inner": {"features": [target]}}
+    for calls in (1, 2):
+        batch["input"] = ones() * calls
+        net(batch)
+        want = nn.functional.linear(batch["input"], net.weight.float(), net.bias.float())
+        assert batch["hidden"].dtype == torch.float and close(batch["hidden"], want, 1e-2)
+        assert batch["calls"] == calls == len(batch["inner"]["features"]) - 1
+    assert batch["target"] is target is batch["inner"]["features"][0]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda batch: batch.update(target=batch["target"].view(-1)),
+        lambda batch: batch["target"].add_(1),
+        lambda batch: batch.pop("target"),
+    ],
+)
+def test_a_change_to_the_callers_own_tensor_in_a_dict_is_told_of_and_does_not_round_it(amp, change):
+    net, _ = initialize(amp, "O2", Runs(lambda layer, batch: change(batch)))
+    batch = {"target": torch.tensor([2049.0])}
+    with told("only what it adds reaches the caller"):
+        net(batch)
+    assert batch["target"].tolist() == [2049]

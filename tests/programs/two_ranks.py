@@ -11,7 +11,9 @@ import functools
 import itertools
 import os
 import sys
+import warnings
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -19,8 +21,8 @@ from torch.utils.checkpoint import checkpoint
 
 import ampshim
 from ampshim.builtin import parallel as supplied
-from tests.support import engines
-from tests.support.kit import back, close, scale, sgd
+from tests.support import devices, engines
+from tests.support.kit import back, close, constant, initialize, ones, scale, sgd, step
 
 
 def batch(index):
@@ -66,12 +68,12 @@ def one_process(amp, optimizer, batches):
 
 def gradients_are_those_of_the_joined_batch(amp, wrapper, level):
     model, optimizer = prepare(amp, wrapper, level, verbosity=0)
-    for step, unsynced in enumerate((False, True, True, False)):
+    for turn, unsynced in enumerate((False, True, True, False)):
         optimizer.zero_grad()
-        want = one_process(amp, optimizer, [batch(10 * step + index) for index in range(6)])
+        want = one_process(amp, optimizer, [batch(10 * turn + index) for index in range(6)])
         for micro in range(3):
             with no_sync(model) if unsynced and micro < 2 else contextlib.nullcontext():
-                back(amp, model(batch(10 * step + 2 * micro + dist.get_rank())).float().pow(2).mean() / 3, optimizer)
+                back(amp, model(batch(10 * turn + 2 * micro + dist.get_rank())).float().pow(2).mean() / 3, optimizer)
         assert close(flat(param.grad for param in amp.master_params(optimizer)), want, 2e-3)
         optimizer.step()
         assert same_on_all_ranks(flat(amp.master_params(optimizer)))
@@ -127,7 +129,7 @@ def apexs_ddp_takes_what_torchs_does_not(amp):
         model, optimizer = prepare(
             amp, lambda net, options=options: DistributedDataParallel(net, **options), "O2", net(), verbosity=0
         )
-        for step in range(3):
+        for turn in range(3):
             model.disable_allreduce()
             back(amp, model(batch(dist.get_rank())).mean(), optimizer)
             model.enable_allreduce()
@@ -185,12 +187,65 @@ def bfloat16_gradients_are_reduced(amp, wrapper):
         net = nn.Sequential(nn.BatchNorm1d(4), nn.Linear(4, 2))
         bfloat16 = {"cast_model_type": torch.bfloat16, "verbosity": 0}
         model, optimizer = prepare(amp, functools.partial(wrapper, **options), "O2", net, **bfloat16)
-        for step in range(3):
+        for turn in range(3):
             optimizer.zero_grad()
-            back(amp, model(batch(step + dist.get_rank())).sum() * (1 + dist.get_rank()), optimizer)
+            back(amp, model(batch(turn + dist.get_rank())).sum() * (1 + dist.get_rank()), optimizer)
             assert close(list(amp.master_params(optimizer))[-1].grad, 6), (options, step)
             optimizer.step()
             assert same_on_all_ranks(flat(amp.master_params(optimizer)))
+
+
+def writes_by_collectives_reach_the_masters(amp):
+    for tensors in (lambda net: net.state_dict().values(), lambda net: [net.weight.data]):
+        net, optimizer = initialize(amp, "O2", constant(dist.get_rank()))
+        step(amp, net, optimizer)
+        for tensor in tensors(net):
+            dist.broadcast(tensor, 0)
+        step(amp, net, optimizer)
+        assert close(net.weight, -0.4, 1e-3)
+
+
+def gradients_averaged_by_hand_are_told_of(amp):
+    net, optimizer = initialize(amp, "O2", constant())
+    with warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always")
+        back(amp, net(ones()).sum(), optimizer)
+        dist.all_reduce(net.weight.grad.data)
+        optimizer.step()
+    assert any("a collective" in str(each.message) for each in said) == (dist.get_rank() == 0)
+
+
+def ranks_that_join_early_get_the_scale_and_the_masters(amp, level):
+    net, optimizer = initialize(amp, level, constant(), loss_scale="dynamic", max_loss_scale=8.0)
+    wrapped = nn.parallel.DistributedDataParallel(net)
+    with wrapped.join():
+        for factor in (1, 1e39, 1e-3)[: 1 + 2 * dist.get_rank()]:
+            step(amp, wrapped, optimizer, factor)
+    step(amp, wrapped, optimizer)
+    assert scale(amp) == 4 and same_on_all_ranks(flat(amp.master_params(optimizer)))
+
+
+def shards_share_a_verdict_at_o1_and_are_refused_at_o2(amp):
+    from torch.distributed.fsdp import FullyShardedDataParallel
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    def spike(module, inputs, output):
+        output.register_hook(lambda grad: grad.index_fill(1, torch.tensor([0]), torch.inf))
+
+    def sharded():
+        net = constant()
+        net.register_forward_hook(spike)
+        return FullyShardedDataParallel(net, device_id=net.weight.device, use_orig_params=True)
+
+    with pytest.raises(RuntimeError, match=r"ZeroRedundancyOptimizer.*O1"):
+        net = nn.Sequential(constant(), constant())
+        initialize(amp, "O2", net, lambda params: ZeroRedundancyOptimizer(list(params), torch.optim.SGD, lr=0.1))
+    # FSDP needs streams and events, which the simulated device lacks.
+    if not devices.is_simulated():
+        with pytest.raises(RuntimeError, match=r"FSDP.*O1"):
+            initialize(amp, "O2", sharded())
+        step(amp, *initialize(amp, "O1", sharded(), loss_scale="dynamic", max_loss_scale=8.0))
+        assert scale(amp) == 4
 
 
 def rank_main(rank, engine, folder, tree=None):
@@ -209,6 +264,11 @@ def rank_main(rank, engine, folder, tree=None):
         gradients_are_those_of_the_joined_batch(amp, wrapper, level)
         an_overflow_on_one_rank_skips_all(amp, wrapper, level)
         masters_agree_however_the_weights_were_shared(amp, wrapper, level)
+    for level in ("O1", "O2"):
+        ranks_that_join_early_get_the_scale_and_the_masters(amp, level)
+    gradients_averaged_by_hand_are_told_of(amp)
+    writes_by_collectives_reach_the_masters(amp)
+    shards_share_a_verdict_at_o1_and_are_refused_at_o2(amp)
     bfloat16_gradients_are_reduced(amp, parallel.DistributedDataParallel)
     apexs_ddp_takes_what_torchs_does_not(amp)
     sync_batch_norm_sees_the_joined_batch(amp)

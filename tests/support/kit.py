@@ -68,3 +68,24 @@ def close(got, want, tolerance=0.0):
 
 def scale(amp, index=0):
     return amp._amp_state.loss_scalers[index].loss_scale()
+
+
+def constant(value=0.5, width=4):
+    net = nn.Linear(width, width, bias=False)
+    nn.init.constant_(net.weight, value)
+    return net
+
+
+def step(amp, net, optimizer, factor=1.0):
+    """For a `constant` net, each weight's gradient is twice the factor."""
+    optimizer.zero_grad()
+    back(amp, net(ones()).float().sum() * factor, optimizer)
+    optimizer.step()
+
+
+def told(text):
+    return pytest.warns(UserWarning, match=f"ampshim: .*{text}")
+
+
+# Any advice fails a test with this mark, other than that on slow hardware.
+unwarned = pytest.mark.filterwarnings("error:ampshim. (?!.* has no fast)")

@@ -167,10 +167,12 @@ def run_task(call: Function, task: object, args: Args, kwargs: Kwargs) -> object
 def _tell_of_threads_behind(*_: object) -> None:
     """Only a thread itself can switch its autocast. Those that run nothing but libraries' code are mostly helpers."""
     level, frames = current.level, sys._current_frames()
+    # This function's own frame would hold itself, and with it its callers' models.
+    del frames[threading.get_ident()]
     libraries = (*(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")), _PACKAGE, "<frozen")
     for ident, followed in list(regions.casting_threads.items()):
         is_behind = followed.dtype is not level.dtype or not set(followed.autocast) <= set(level.autocast)
-        if is_behind and ident != threading.get_ident() and ident in frames:
+        if is_behind and ident in frames:
             if any(not frame.f_code.co_filename.startswith(libraries) for frame, line in walk_stack(frames[ident])):
                 warn_once(
                     "O1 has ended or changed, but a thread that is still running keeps its casts until it calls an "

@@ -68,6 +68,8 @@ class Installation:
         self.patches = Patches()
         # These are called after each amp.initialize.
         self.on_initialize: list[Callable[[list[torch.nn.Module], list[Optimizer], Options], None]] = []
+        # These are called when a model first runs in eval() after it has run in train().
+        self.on_eval: list[Callable[[], None]] = []
         # These are called with the loss, its scale, and whether the pass overflowed: after each check on the host,
         # and when the host learns that the device has skipped steps.
         self.on_verdict: list[Callable[[torch.Tensor | None, LossScale, bool], None]] = []

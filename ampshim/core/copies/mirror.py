@@ -5,23 +5,23 @@ from __future__ import annotations
 import itertools
 import operator
 import threading
-import weakref
 from typing import Sequence
 
 import torch
 from torch import Tensor
 
 from ..base.compat import TORCH, copy_each, is_capturing
+from ..base.weak import WeakList
 from .masters import Layout, Master
 from .records import any_true, bookkeeping, column_sums, differs, has_moved
 
 # An optimizer with up to this many weights compares all of them on the device, with no sync, for 8 bytes each.
 # For a larger one that would cost too much memory and time, so it reads the verdict on its large tensors back.
 _MOST_FLAT = 2**22
-_version = operator.attrgetter("_version")
-_mirrors: weakref.WeakSet[Mirror] = weakref.WeakSet()
-# DataParallel runs a model's replicas on several threads.
-_lock = threading.Lock()
+_version = operator.attrgetter("value._version")
+_mirrors: WeakList[Mirror] = WeakList()
+# One thread may run a model while another steps, and DataParallel runs replicas on several.
+_lock = threading.RLock()
 
 
 class _Flat:
@@ -90,7 +90,7 @@ class Mirror:
         self._versions = self._count_writes()
 
     def _count_writes(self) -> int:
-        return sum([_version(master.value) for master in self.masters])
+        return sum(map(_version, self.masters))
 
     def follow(self) -> None:
         """Bring the masters in line with any weight that has moved."""
@@ -140,12 +140,12 @@ class Mirror:
 
     def take(self) -> None:
         """Before a step: take over what was written to the weights."""
-        with bookkeeping():
+        with bookkeeping(), _lock:
             self._arrange()
             self._look_for_writes()
             for flat in self._flats:
                 flat.take()
-            for master in self._written_large():
+            for master in self._written_large() if self._large else ():
                 master.take()
 
     def give(self) -> None:
@@ -163,7 +163,7 @@ class Mirror:
 
     def overwrite(self) -> None:
         """After a step: round the masters into the weights."""
-        with bookkeeping():
+        with bookkeeping(), _lock:
             self._overwrite(self.masters)
         self._versions, self.handed_out, self.had_chance = self._count_writes(), False, True
 
@@ -189,6 +189,6 @@ class Mirror:
 
 def before_forward(*, mode_changed: bool) -> None:
     """A model is about to run. Scripts swap averaged weights in and out when they switch it to eval() and back."""
-    for mirror in list(_mirrors):
+    for mirror in _mirrors.alive():
         if mirror.masters and not is_capturing():
             mirror.before_forward(mode_changed)

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Iterator
+from typing import Callable, ContextManager, Iterator
 
 import torch
 from torch import Tensor
 
 from ..base.compat import NARROW, TORCH, untracked
+from ..base.state import Region, thread
 
 # A tensor of up to this many elements is remembered by a copy, and a larger one by `column_sums`.
 MOST_COPIED = 2**14
 # This is a prime, so that moving a matrix's rows or columns moves their values to other sums.
 _COLUMNS = 509
+_in_inference_mode: Callable[[], bool] = getattr(torch, "is_inference_mode_enabled", bool)
 
 
 def column_sums(tensor: Tensor) -> Tensor:
@@ -46,11 +48,15 @@ def any_true(masks: list[Tensor]) -> bool:
     return bool(masks) and bool(torch.stack([mask.any().to(masks[0].device) for mask in masks]).any())
 
 
-@contextlib.contextmanager
-def bookkeeping() -> Iterator[None]:
+def bookkeeping() -> ContextManager[object]:
     """Ops inside are out of reach of autograd, casts and `fp32()`, and make tensors that outlive inference mode."""
+    return _leave_modes() if thread.region is Region.FP32 or _in_inference_mode() else untracked()
+
+
+@contextlib.contextmanager
+def _leave_modes() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
-        if TORCH >= (1, 10) and torch.is_inference_mode_enabled():
+        if _in_inference_mode():
             stack.enter_context(torch.inference_mode(False))
         if TORCH >= (2, 0):
             stack.enter_context(torch._C.DisableTorchFunction())

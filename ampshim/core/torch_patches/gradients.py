@@ -57,7 +57,8 @@ def _clip(call: Function, parameters: Tensor | Iterable[Tensor], *args: Any, **k
 def _total_norm(call: Function, tensors: Tensor | Iterable[Tensor], *args: Any, **kwargs: Any) -> Any:
     if is_compiling() or not by_weight:
         return call(tensors, *args, **kwargs)
-    weight_of = {id(master.param.grad): master.param for master in list(by_weight.values())}
+    found = [reference() for reference in by_weight.valuerefs()]
+    weight_of = {id(master.param.grad): master.param for master in found if master is not None}
     true = [_with_true_grad(weight_of[id(each)]).grad if id(each) in weight_of else each for each in _listed(tensors)]
     return call(true, *args, **kwargs)
 
@@ -79,9 +80,13 @@ def _with_true_grad(param: Tensor) -> Tensor:
 
 def backward(call: Function, _: None, args: Args, kwargs: Kwargs) -> object:
     """A plain pass that adds to gradients which carry the loss scale would be divided by that scale with them."""
-    cycles = [] if _calls or in_backward() else [cycle for cycle in all_cycles() if cycle.is_scaled]
     roots = args[0] if args else kwargs.get("tensors")
-    if not cycles or any(cycle.scaled_loss is roots for cycle in cycles):
+    cycles = [] if _calls else all_cycles()
+    for cycle in cycles:
+        if cycle.scaled_loss is roots:
+            return _counted(call, args, kwargs)
+    cycles = [cycle for cycle in cycles if cycle.is_scaled]
+    if not cycles or in_backward():
         return _counted(call, args, kwargs)
     params = [param for cycle in cycles for param in cycle.weights.in_model()]
     marks, losses = auditing.marks_of(params), [cycle.scaled_loss for cycle in cycles]

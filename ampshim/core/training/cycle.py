@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import enum
-import weakref
 from typing import Sequence
 
 from torch import Tensor
@@ -11,17 +10,18 @@ from torch import Tensor
 from ..base.compat import untracked
 from ..base.messages import warn_once
 from ..base.protocols import Scale
+from ..base.weak import WeakList
 from ..copies.masters import Master
 from . import accumulation, auditing, ranks
 from .scalers import HostScaler, Scaler, Uncounted
 from .unscaling import OverflowCheck, unscale
 from .weights import Weights
 
-_cycles: weakref.WeakSet[Cycle] = weakref.WeakSet()
+_cycles: WeakList[Cycle] = WeakList()
 
 
 def all_cycles() -> list[Cycle]:
-    return [cycle for cycle in _cycles if cycle.weights.find_optimizer() is not None]
+    return [cycle for cycle in _cycles.alive() if cycle.weights.find_optimizer() is not None]
 
 
 class Phase(enum.Enum):
@@ -64,8 +64,8 @@ class Cycle:
         self._direct: Sequence[Tensor] = ()
         self._masters: Sequence[Master] = ()
         self._aside: accumulation.SetAside = []
-        # This counts the passes, and the other is the loss that the block under way has handed to the script.
         self.passes = 0
+        # This is the loss that the block under way has handed to the script.
         self.scaled_loss: Tensor | None = None
         _cycles.add(self)
 
@@ -76,7 +76,7 @@ class Cycle:
 
     @staticmethod
     def outside(group: Sequence[Cycle]) -> list[Cycle]:
-        return [cycle for cycle in all_cycles() if cycle not in group] if len(_cycles) > len(group) else []
+        return [cycle for cycle in all_cycles() if cycle not in group] if len(_cycles.references) > len(group) else []
 
     @staticmethod
     def sharing(group: Sequence[Cycle], among: Sequence[Cycle]) -> list[Cycle]:
@@ -98,7 +98,8 @@ class Cycle:
         """Get some optimizers ready for a pass whose gradients carry `scale`. The first to list a weight sees to it."""
         taken: set[int] | None = set() if len(group) > 1 else None
         shares = [(cycle, *cycle.weights.for_pass(taken)) for cycle in group]
-        Cycle._unscale_shared(group)
+        if len(_cycles.references) > 1:
+            Cycle._unscale_shared(group)
         for cycle, direct, masters in shares:
             if cycle._flag is not None:
                 cycle.read_flag()
@@ -107,9 +108,8 @@ class Cycle:
                 cycle.unscale(None)
         for cycle, direct, masters in shares:
             carried = cycle.scale if cycle.phase in SCALED_PHASES else None
-            if (masters or cycle.auditor.strays) and cycle.auditor.before_pass(
-                direct, masters if carried is None else ()
-            ):
+            replaced = masters if carried is None else ()
+            if (replaced or cycle.auditor.strays) and cycle.auditor.before_pass(direct, replaced):
                 cycle.doubt(scaler)
             if masters:
                 accumulation.prepare_masters(masters, carried, scale)
@@ -178,7 +178,8 @@ class Cycle:
 
     def complete(self) -> None:
         """Do what `scale_loss` was told to put off, so that no step sees scaled or unchecked gradients."""
-        Cycle._unscale_shared([self])
+        if len(_cycles.references) > 1:
+            Cycle._unscale_shared([self])
         strays = self.auditor.before_step() if self.auditor.strays else []
         if strays:
             self.doubt(None)

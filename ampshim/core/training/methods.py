@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import inspect
 import types
-import weakref
 from typing import Any, Callable
 
 import torch
@@ -14,7 +13,7 @@ from torch import Tensor
 from ...patching import Function
 from ..base.compat import TORCH
 from ..base.protocols import Group, Optimizer, State
-from ..base.weak_methods import WeakMethod
+from ..base.weak import WeakMethod
 from . import accumulation, stepping
 from .cycle import Cycle
 from .stash import Stash
@@ -29,7 +28,7 @@ def replace(optimizer: Optimizer, stash: Stash) -> None:
     attributes, weights = vars(optimizer), stash.cycle.weights
     custom = [kind for kind in type(optimizer).__mro__ if kind.__module__.partition(".")[0] not in _KNOWN]
     own = [name for kind in custom for name, value in vars(kind).items() if inspect.isfunction(value)]
-    weights.attached.append(weakref.ref(optimizer))
+    weights.attached.add(optimizer)
     weights.has_custom_step |= "step" in own
     replacements = {**{name: _other for name in own if name[0] != "_" and name != "state_dict"}, **_METHODS}
     originals = {name: getattr(optimizer, name, None) for name in replacements}

@@ -161,7 +161,7 @@ def _can_skip_on_device(cycle: Cycle) -> bool:
         type(optimizer) in _SKIP_ON_DEVICE
         and optimizer.param_groups[0].get("fused", False)
         and all(group.get("fused") for group in optimizer.param_groups)
-        and len(weights.attached) == 1
+        and len(weights.attached.references) == 1
         and (cycle.phase, cycle.verdict) == (Phase.EMPTY, Verdict.CLEAN)
         and (cycle.has_stepped and not cycle.stepping)
         and all(param.grad is None for param in weights.direct)

@@ -116,7 +116,7 @@ def _skip(cycle: Cycle) -> None:
     say(f"Gradient overflow.  Skipping step, loss scaler {scaler.loss_id} reducing loss scale to {scaler.scale()}")
     cycle.use_up(skipped=True)
     # To a scheduler, a skipped step is a step.
-    for attributes in [vars(each) for each in [found() for found in cycle.weights.attached] if each is not None]:
+    for attributes in map(vars, cycle.weights.attached.alive()):
         attributes["_opt_called"] = True
         if attributes.get("_step_count") == 0:
             attributes["_step_count"] = 1

@@ -36,7 +36,8 @@ class OverflowCheck:
 
     def found(self) -> bool:
         """Whether any gradient was not finite. This is a step's usual host sync."""
-        if self.flags and self.merged(next(iter(self.flags))).item() != 0:
+        flags = list(self.flags.values())
+        if flags and (flags[0] if len(flags) == 1 else self.merged(flags[0].device)).item() != 0:
             return True
         _clear_flags.update(self.flags)
         self.flags = {}

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..base.compat import NARROW, is_lazy
 from ..base.protocols import Optimizer
+from ..base.weak import WeakList
 from ..copies.masters import Master, obtain
 from ..copies.mirror import Mirror
 from . import refusals
@@ -19,7 +20,7 @@ class Weights:
         # The optimizer holds this object, so references back to it are weak, and `del` frees the weights at once.
         self.find_optimizer = weakref.ref(optimizer)
         # This lists the optimizer, and the wrappers around it, such as LARC, whose methods amp has replaced.
-        self.attached: list[weakref.ref[Optimizer]] = []
+        self.attached: WeakList[Optimizer] = WeakList()
         # One of those has a step that is neither torch's nor apex's, and may itself write to the model.
         self.has_custom_step = False
         # The optimizer was set up for a dynamic loss scale.

@@ -8,7 +8,7 @@ import weakref
 import torch
 
 from ...core import hardware
-from ...core.base.compat import NARROW
+from ...core.base.compat import NARROW, is_capturing
 from ...core.base.messages import is_first_rank, log, warn_once
 from ...core.base.protocols import Group, LossScale, Optimizer, Options
 from ...core.base.state import current, installation
@@ -21,13 +21,14 @@ _COLLAPSED = 1.0
 _SKIPS_AT_FLOOR = 5
 # Watching costs a step some time, so a run whose bad batches never come in pairs is not watched for ever.
 _MOST_WATCHES = 20
+_FIRST_EVALUATIONS = 100
 
 
 class Advisor:
     def __init__(self) -> None:
         self.models: list[weakref.ref[torch.nn.Module]] = []
         self.watch: Watch | None = None
-        self.watches = self.skips_at_floor = 0
+        self.watches = self.skips_at_floor = self.evaluations = 0
         self.has_noted = self.has_reported = False
 
     def initialized(self, models: list[torch.nn.Module], optimizers: list[Optimizer], options: Options) -> None:
@@ -65,6 +66,14 @@ class Advisor:
         elif not self.has_noted and current.verbosity > 0 and is_first_rank():
             self.has_noted = True
             log.warning("ampshim: a few skipped steps are normal, while the loss scale finds its level.")
+
+    def evaluating(self) -> None:
+        """An overflow that no pass followed, or one under a static scale, has skipped no step."""
+        self.evaluations += 1
+        # A script that switches its model at every step pays the sync less and less often.
+        is_due = self.evaluations & (self.evaluations - 1) == 0 or self.evaluations < _FIRST_EVALUATIONS
+        if is_due and current.level.dtype is not None and not is_capturing():
+            self._check_statistics()
 
     def _check_statistics(self) -> None:
         """A skipped step saves the weights, but a norm has already taken the overflow into its running statistics."""
@@ -131,4 +140,5 @@ def listen(patches: Patches) -> None:
     advisor = Advisor()
     patches.on_undo(advisor.stop_watching)
     patches.append(installation.on_initialize, advisor.initialized)
+    patches.append(installation.on_eval, advisor.evaluating)
     patches.append(installation.on_verdict, advisor.judged)

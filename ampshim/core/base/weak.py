@@ -1,16 +1,31 @@
-"""A method for one object's attribute, which does not keep that object alive, so that `del` frees it at once."""
+"""Holding objects without keeping them alive, so that `del` frees a model or an optimizer at once."""
 
 from __future__ import annotations
 
 import types
 import weakref
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from ...patching import Function
 
+Item = TypeVar("Item")
+
+
+class WeakList(Generic[Item]):
+    """Unlike a WeakSet, it keeps its order, and one thread may read it while another adds to it."""
+
+    def __init__(self) -> None:
+        self.references: list[weakref.ref[Item]] = []
+
+    def add(self, item: Item) -> None:
+        self.references.append(weakref.ref(item, self.references.remove))
+
+    def alive(self) -> list[Item]:
+        return [item for item in [reference() for reference in self.references[:]] if item is not None]
+
 
 class WeakMethod:
-    """It passes for a bound method: schedulers take `step` apart by `__func__` and `__self__`."""
+    """A method for one object's attribute. It passes for a bound one: schedulers take `step` apart."""
 
     def __init__(self, function: Function, owner: object) -> None:
         self.__func__, self._owner = function, weakref.ref(owner)
@@ -27,7 +42,8 @@ class WeakMethod:
         return types.MethodType(self.__func__, self.__self__)
 
     def __call__(*args: Any, **kwargs: Any) -> Any:
-        return args[0].__func__(args[0].__self__, *args[1:], **kwargs)
+        self = args[0]
+        return self.__func__(self.__self__, *args[1:], **kwargs)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "__func__"), name)

@@ -1,0 +1,324 @@
+"""At O2 a weight is in the model, its master and `state_dict()`. A write to any of them gives fp32's result."""
+
+import copy
+import gc
+import pickle
+import weakref
+
+import pytest
+import torch
+from torch import nn
+
+import ampshim
+from ampshim.core.copies import masters, mirror, records, saved_copies
+
+from ..support.kit import (
+    back,
+    builtin_only,
+    close,
+    constant,
+    initialize,
+    levels,
+    needs_torch,
+    ones,
+    sgd,
+    step,
+    told,
+    unwarned,
+)
+
+pytestmark = [needs_torch(1, 13), unwarned]
+
+
+@pytest.fixture(params=["snapshots", "sums"], autouse=True)
+def record(request, monkeypatch):
+    """Large weights are compared by their sums, so the limits are lowered until these count as large."""
+    if request.param == "sums":
+        for module in (masters, saved_copies):
+            monkeypatch.setattr(module, "MOST_COPIED", 0)
+        monkeypatch.setattr(mirror, "_MOST_FLAT", 0)
+        monkeypatch.setattr(records, "_COLUMNS", 5)
+
+
+def master(amp, optimizer):
+    return next(amp.master_params(optimizer))
+
+
+def warmed_up(amp, make=sgd):
+    """The steps that are audited lie behind it."""
+    net, optimizer = initialize(amp, "O2", constant(), make)
+    for _ in range(3):
+        step(amp, net, optimizer, 0)
+    return net, optimizer
+
+
+WRITES = {
+    "data of a view": lambda weight, _: weight[0].data.zero_(),
+    "view of data": lambda weight, _: weight.data[0].zero_(),
+    "alias from before any master": lambda _, alias: alias[0].zero_(),
+    "assignment": lambda weight, _: setattr(weight, "data", weight.data * (torch.arange(4)[:, None] > 0)),
+}
+
+
+@pytest.mark.parametrize("after_backward", [False, True])
+@pytest.mark.parametrize("how", WRITES)
+def test_a_write_that_raises_no_version_lasts(amp, how, after_backward):
+    net, optimizer = initialize(amp, "O2", constant())
+    alias = net.weight.data if "alias" in how else None
+    for index in range(4):
+        optimizer.zero_grad()
+        for is_after in (False, True):
+            if (index, is_after) == (3, after_backward):
+                WRITES[how](net.weight, alias)
+            if not is_after:
+                back(amp, net(ones()).sum() * (index == 3), optimizer)
+        optimizer.step()
+    assert close(net.weight[0], -0.2, 1e-3) and close(net.weight[1:], 0.3, 1e-3)
+
+
+def test_a_write_that_only_moves_values_lasts(amp):
+    net, optimizer = warmed_up(amp)
+    net.weight.data.copy_(torch.arange(16).view(4, 4))
+    for move in (lambda values: values.flip(0), lambda values: values.flip(1), torch.t, torch.neg):
+        step(amp, net, optimizer, 0)
+        want = move(net.weight.data).clone()
+        net.weight.data = want.clone()
+        step(amp, net, optimizer, 0)
+        assert close(net.weight, want)
+
+
+@pytest.mark.parametrize("looks", ["nothing", "state_dict", "master_params"])
+def test_a_perturbation_that_is_undone_keeps_small_updates(amp, looks):
+    net, optimizer = initialize(amp, "O2", constant(), lambda params: torch.optim.SGD(params, lr=2e-5))
+    for _ in range(50):
+        optimizer.zero_grad()
+        back(amp, net(ones()).sum(), optimizer)
+        backup = net.weight.data.clone()
+        net.weight.data.add_(0.25)
+        {"nothing": list, "state_dict": net.state_dict, "master_params": lambda: master(amp, optimizer)}[looks]()
+        assert close(net(ones()), 3, 0.03)
+        back(amp, net(ones()).sum(), optimizer)
+        net.weight.data = backup
+        optimizer.step()
+    assert close(master(amp, optimizer), 0.496, 1e-5)
+
+
+def test_a_mask_on_the_model_and_decay_on_the_masters_both_count(amp):
+    net, optimizer = initialize(amp, "O2", constant())
+    for index in range(10):
+        optimizer.zero_grad()
+        back(amp, net(ones()).sum() * 0, optimizer)
+        optimizer.param_groups[0]["params"][0].data.mul_(0.9)
+        if index > 3:
+            net.weight.data[0].fill_(index)
+        optimizer.step()
+    assert close(net.weight[0], 9) and close(net.weight[1:], 0.5 * 0.9**10, 1e-3)
+
+
+def test_masters_that_are_repaired_win_over_weights_that_are_nan(amp):
+    net, optimizer = warmed_up(amp)
+    step(amp, net, optimizer, float("nan"))
+    master(amp, optimizer).data.fill_(1)
+    step(amp, net, optimizer, 0)
+    assert close(net.weight, 1)
+
+
+@needs_torch(2, 0)
+@pytest.mark.parametrize("when", ["pre", "post", "global post"])
+def test_a_step_hook_writes_at_its_own_moment(amp, when):
+    net, optimizer = warmed_up(amp)
+    from torch.optim.optimizer import register_optimizer_step_post_hook
+
+    register = getattr(optimizer, f"register_step_{when}_hook", register_optimizer_step_post_hook)
+    with register(lambda *_: net.weight.data.clamp_(-0.01, 0.01) is None or None):
+        step(amp, net, optimizer)
+    assert close(net.weight, -0.19 if when == "pre" else 0.01, 1e-3)
+    assert close(master(amp, optimizer), net.weight, 1e-3)
+
+
+def test_a_wrappers_step_sees_the_new_weights_and_may_write_to_them(amp):
+    class Halving:
+        def __init__(self, params):
+            self.inner = sgd(params)
+            self.param_groups, self.zero_grad = self.inner.param_groups, self.inner.zero_grad
+
+        def step(self):
+            self.inner.step()
+            net.weight.data.mul_(0.5)
+
+    net = constant()
+    optimizer = Halving(net.parameters())
+    amp.initialize(net, optimizer.inner, opt_level="O2", loss_scale=8.0, verbosity=0)
+    step(amp, net, optimizer)
+    assert close(net.weight, 0.15, 1e-3)
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda both: pickle.loads(pickle.dumps(both))])
+def test_a_copied_model_and_optimizer_follow_a_load(amp, clone):
+    net, optimizer = clone(warmed_up(amp))
+    net.load_state_dict({"weight": torch.full((4, 4), 2.0)})
+    step(amp, net, optimizer)
+    assert close(net.weight, 1.8, 1e-3)
+
+
+class Shifting(torch.optim.SGD):
+    def shift(self):
+        self.param_groups[0]["params"][0].data.add_(1)
+
+
+def through_groups(optimizer):
+    return optimizer.param_groups[0]["params"][0]
+
+
+SHIFTS = {
+    "the optimizer's method": lambda amp, net, optimizer: optimizer.shift(),
+    "master_params": lambda amp, net, optimizer: master(amp, optimizer).data.add_(1),
+    "in place": lambda amp, net, optimizer: through_groups(optimizer).detach().add_(1),
+    "for evaluation": lambda amp, net, optimizer: (through_groups(optimizer).data.add_(1), net.train(not net.training)),
+}
+
+
+@pytest.mark.parametrize("how", SHIFTS)
+def test_a_write_to_the_masters_reaches_the_next_forward_pass(amp, how):
+    net, optimizer = warmed_up(amp, lambda params: Shifting(params, 0.1))
+    for want in (6, 10):
+        SHIFTS[how](amp, net, optimizer)
+        assert close(net.state_dict()["weight"], want / 4) and close(net(ones()), want)
+
+
+def test_a_habit_of_writing_to_the_groups_after_each_step_reaches_each_forward_pass(amp):
+    net, optimizer = initialize(amp, "O2", constant())
+    for index in range(6):
+        step(amp, net, optimizer, 0)
+        through_groups(optimizer).data.add_(1)
+        assert close(net(ones()), 6 + 4 * index)
+
+
+def test_the_groups_list_the_weights_until_first_use_and_then_masters_with_their_attributes(amp):
+    net, optimizer = initialize(amp, "O2", constant())
+    net.weight.early = 1
+    assert through_groups(optimizer) is net.weight
+    step(amp, net, optimizer)
+    net.weight.late = 2
+    listed = through_groups(optimizer)
+    assert (listed.dtype, listed.early, listed.late) == (torch.float, 1, 2)
+
+
+@needs_torch(2, 3)
+def test_reading_data_adds_no_op_to_a_step(amp):
+    from ampshim.diagnose.speed.counting import OpCounter
+
+    net, optimizer = warmed_up(amp)
+    counts = []
+    for reads in (False, True):
+        with OpCounter(net.weight.device) as counter:
+            assert not reads or net.weight.data.numel()
+            step(amp, net, optimizer)
+        counts.append(sum(op.function.overloadpacket.__name__ != "detach" for op in counter.ops))
+    assert counts[0] == counts[1]
+
+
+def test_masters_follow_in_inference_mode_and_in_fp32(amp):
+    net, optimizer = initialize(amp, "O2", constant())
+    optimizer.zero_grad()
+    for region, value in ((torch.inference_mode(), 1), (ampshim.fp32(), 2)):
+        master(amp, optimizer).data.fill_(value)
+        with region:
+            assert close(net(ones()), 4 * value)
+    step(amp, net, optimizer)
+    assert close(net.weight, 1.8, 1e-3)
+
+
+def older_of_two(net):
+    own = net.state_dict()
+    newer = net.state_dict()
+    own["weight"].fill_(1)
+    return newer
+
+
+def held_and_written_through_data(net):
+    own = net.state_dict()
+    own["weight"].data.fill_(1)
+    return own
+
+
+STATE_WRITES = {
+    "the older of two": older_of_two,
+    "data of one that is held": held_and_written_through_data,
+    "data of one that is dropped": lambda net: net.state_dict()["weight"].data.fill_(1) is None,
+}
+
+
+@needs_torch(2, 3)
+@levels("O2", "O3")
+@pytest.mark.parametrize("how", STATE_WRITES)
+def test_a_write_through_state_dict_reaches_the_model(amp, level, how):
+    net, optimizer = initialize(amp, level, constant())
+    step(amp, net, optimizer)
+    held = STATE_WRITES[how](net)
+    assert close(net(ones()), 4)
+    step(amp, net, optimizer)
+    del held
+    assert close(net.weight, 0.8, 1e-3) and not saved_copies.watched
+
+
+@pytest.mark.parametrize("through_data", [False, True])
+def test_a_write_through_a_state_dict_from_before_a_step_is_told_of(amp, through_data, monkeypatch):
+    net, optimizer = initialize(amp, "O2", constant())
+    old = net.state_dict()
+    step(amp, net, optimizer)
+    with told("does not reach the model"):
+        (old["weight"].data if through_data else old["weight"]).fill_(1)
+        del old
+    assert close(net.weight, 0.3, 1e-3)
+
+
+def test_a_state_dict_that_is_only_held_changes_nothing(amp):
+    net, optimizer = initialize(amp, "O2", constant())
+    old = net.state_dict()
+    net.weight.data.fill_(1)
+    step(amp, net, optimizer)
+    del old
+    assert close(net.weight, 0.8, 1e-3)
+
+
+def test_tied_weights_are_written_through_both_names(amp):
+    net = nn.Sequential(constant(), constant())
+    net[1].weight = net[0].weight
+    initialize(amp, "O2", net)
+    for tensor in net.state_dict().values():
+        tensor.fill_(1)
+    assert close(net(ones()), 16)
+
+
+@builtin_only
+@levels("O1", "O2", "O3")
+def test_lazy_layers_train(amp, level):
+    net, optimizer = initialize(amp, level, nn.Sequential(constant(), nn.LazyLinear(4), nn.LazyBatchNorm1d()))
+    optimizer.zero_grad()
+    net(ones())
+    nn.init.zeros_(net[1].bias)
+    back(amp, net[1](ones()).float().sum(), optimizer)
+    optimizer.step()
+    assert close(net[1].bias, -0.2, 1e-3)
+
+
+@needs_torch(2, 3)
+@levels()
+def test_deleting_a_model_and_its_optimizer_frees_them_at_once(amp, level):
+    # torch's first optimizer imports modules, whose frames would hold it.
+    sgd([ones()]).step()
+    gc.disable()
+    try:
+        net, optimizer = initialize(amp, level, constant())
+        step(amp, net, optimizer)
+        references = [weakref.ref(each) for each in (net.weight, master(amp, optimizer))]
+        del net, optimizer
+        assert [each() is None for each in references] == [True, True]
+    finally:
+        gc.enable()
+
+
+def test_forward_outlives_its_model(amp):
+    forward = initialize(amp, "O2", constant())[0].forward
+    assert close(forward(ones()), 2) and close(copy.deepcopy(forward)(ones()), 2)
