@@ -17,6 +17,11 @@ class Policy(enum.Enum):
     ALWAYS_FLOAT = "fp32 at every level"
     PROMOTE = "widest input"
     NATIVE = "torch's own promotion"
+    SUM = "mask kept finite, eps kept or named"
+    SCALE = "mask kept finite"
+    PAIRWISE = "widest input, place by place"
+    QUANTIZE = "scale in fp32"
+    OBSERVE = "fp32, with its statistics"
     WRITE = "destination's dtype"
     FILL = "constant clamped to the dtype"
     STATISTICS = "running statistics' dtype"
@@ -69,6 +74,17 @@ class Rule:
     in_place: bool = False
     # The op moves a tensor to the host, and it is the result that is widened.
     to_host: bool = False
+    # The op takes its second argument away from its first.
+    subtracts: bool = False
+    # The argument at this place may be an additive mask.
+    mask_at: int | None = None
+    # The op's constants are bounds, which may be there to keep a value away from 0 or 1.
+    takes_bounds: bool = False
+    # The op uses this eps, unless it is given another at the place `eps_at` or by keyword.
+    eps: float | None = None
+    eps_at: int | None = None
+    # From this version of torch on, the eps is only a floor under a norm, for which any tiny number serves.
+    eps_is_floor_since: tuple[int, int] | None = None
 
     @property
     def guard_casts_at_o1(self) -> bool:
@@ -95,6 +111,7 @@ _RANGE = "Its result or its running total leaves fp16's range or precision."
 _NORM = "A norm's variance needs fp32, and its weights are fp32."
 _LOSS = "A loss needs fp32's range, and its targets are fp32."
 _MIXED = "torch refuses operands of different dtypes."
+_SUM = "A mask of -1e9 would overflow a sum that stays in fp16, and an eps of 1e-8 would vanish in it."
 _NO_KERNEL = "torch has no sound 16-bit kernel for it."
 _NO_CPU_KERNEL = "Only the CPU has no 16-bit kernel for it."
 _UPSAMPLE = ",".join(
@@ -131,9 +148,11 @@ _APEX = [
     *_rules(Policy.ALWAYS_FLOAT, _NO_KERNEL, "ctc_loss", added=False),
     *_rules(Policy.PROMOTE, _MIXED, "bilinear cross dot", added=False),
     *_rules(Policy.NATIVE, "torch promotes mixed operands by itself.", """
-        add addcdiv addcmul atan2 cat div eq equal ge gt le lt mul ne stack
-        __add__ __div__ __eq__ __ge__ __gt__ __iadd__ __idiv__ __imul__ __isub__ __itruediv__ __le__ __lt__
-        __mul__ __ne__ __radd__ __rdiv__ __rmul__ __rsub__ __rtruediv__ __sub__ __truediv__""", added=False),
+        addcdiv addcmul atan2 cat div eq equal ge gt le lt ne stack __div__ __eq__ __ge__ __gt__ __idiv__
+        __itruediv__ __le__ __lt__ __ne__ __rdiv__ __rtruediv__ __truediv__""", added=False),
+    *_rules(Policy.SUM, _SUM, "add __add__ __iadd__ __isub__ __radd__ __rsub__ __sub__", added=False, in_python=True),
+    *_rules(Policy.SCALE, "A mask that is multiplied by -1e9 would overflow fp16.",
+            "mul __imul__ __mul__ __rmul__", added=False, in_python=True),
 ]
 
 _ADDED = [
@@ -197,6 +216,14 @@ _ADDED = [
     *_rules(Policy.PROMOTE, _MIXED, """
         allclose cartesian_prod embedding_bag heaviside isclose lerp meshgrid vdot linalg.cross linalg.vecdot
         _weight_norm"""),
+    *_rules(Policy.PAIRWISE, _MIXED, "_foreach_lerp", in_python=True),
+    *_rules(Policy.SUM, _SUM, "sub", in_python=True),
+    *_rules(Policy.ALWAYS_FLOAT, _NO_KERNEL, """
+        _fake_quantize_learnable_per_channel_affine _fake_quantize_learnable_per_tensor_affine
+        quantize_per_channel quantize_per_tensor quantize_per_tensor_dynamic"""),
+    *_rules(Policy.QUANTIZE, "Its kernel takes no 16-bit scale.", "fake_quantize_per_channel_affine", in_python=True),
+    *_rules(Policy.OBSERVE, "Its kernel wants fp32, and its moving averages would stall in 16 bits.",
+            "fused_moving_avg_obs_fake_quant", in_python=True),
     *_rules(Policy.PROMOTE, "It multiplies matrices inside, and must not lose precision on fp32 input.", """
         affine_grid=affine_grid_generator corrcoef cov"""),
     *_rules(Policy.PROMOTE, _NO_CPU_KERNEL, """
@@ -226,8 +253,16 @@ _QUIRKS: dict[str, dict[str, Any]] = {
     "linalg.norm": {"takes_order": True},
     "linalg.matrix_norm": {"takes_order": True, "of_matrices": True},
     "fill index_fill masked_fill": {"constant_may_be_tensor": True},
-    "__setitem__": {"in_place": True, "constants_from": 2},
-    "__ipow__": {"in_place": True},
+    "__setitem__": {"in_place": True, "constants_from": 2, "mask_at": 2},
+    "__ipow__ __iadd__ __imul__": {"in_place": True},
+    "__isub__": {"in_place": True, "subtracts": True},
+    "sub __sub__": {"subtracts": True},
+    "baddbmm": {"mask_at": 0, "autocast_differs": True},
+    "clamp clamp_max clamp_min clip hardtanh": {"takes_bounds": True},
+    "normalize": {"eps": 1e-12, "eps_at": 3, "eps_is_floor_since": (1, 1)},
+    "cosine_similarity": {"eps": 1e-8, "eps_at": 3, "eps_is_floor_since": (1, 13)},
+    "cosine_embedding_loss": {"eps": 1e-12},
+    "poisson_nll_loss": {"eps": 1e-8, "eps_at": 4},
     "cpu": {"to_host": True},
 }
 

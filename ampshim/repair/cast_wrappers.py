@@ -9,8 +9,10 @@ import torch
 from ..core.base.compat import RULES
 from ..core.base.containers import float_dtypes
 from ..core.base.imitation import lookup
-from ..core.casts import wrappers
+from ..core.casts import guards, wrappers
+from ..core.torch_patches.applying import in_force
 from ..patching import Args, Function, Kwargs
+from ..rules import Policy, Rule
 from .apex_modules import amp, by_name
 
 _TARGETS = {"maybe_half": "float16", "maybe_float": "float32", "maybe_bfloat16": "bfloat16"}
@@ -21,11 +23,25 @@ def cached_cast(call: Function, _: None, args: Args, kwargs: Kwargs) -> None:
 
 
 def promote(call: Function, _: None, args: Args, kwargs: Kwargs) -> None:
-    _put(by_name(call, args, kwargs), lambda function, _: wrappers.to_widest(function))
+    _put(by_name(call, args, kwargs), lambda function, given: wrappers.to_widest(_guarded(function, given)))
 
 
 def promote_in_place(call: Function, _: None, args: Args, kwargs: Kwargs) -> None:
-    _put(by_name(call, args, kwargs), lambda function, _: wrappers.to_widest(function, in_place=True))
+    """The guard goes outside here, since it must see a mask before the mask is narrowed."""
+    _put(by_name(call, args, kwargs), lambda op, given: _guarded(wrappers.to_widest(op, in_place=True), given))
+
+
+def _rule(given: Kwargs) -> Rule | None:
+    name = given["fn"] if given["fn"].endswith("__") else given["fn"].rstrip("_")
+    return RULES.get(name) if wrappers.is_torch_namespace(given["mod"]) else None
+
+
+def _guarded(function: Function, given: Kwargs) -> Function:
+    """apex only promotes the operands of arithmetic, whose masks and constants need their guard as well."""
+    rule = _rule(given)
+    if rule is None or rule.policy not in (Policy.SUM, Policy.SCALE) or not in_force("rules"):
+        return function
+    return guards.guarded(rule, given["fn"], function)
 
 
 def _put(given: Kwargs, make: Callable[[Function, Kwargs], Function]) -> None:
@@ -36,9 +52,9 @@ def _put(given: Kwargs, make: Callable[[Function, Kwargs], Function]) -> None:
 
 def _casting(function: Function, given: Kwargs) -> Function:
     dtype = _target(given["cast_fn"])
-    torch_op = wrappers.is_torch_namespace(given["mod"])
-    sparse = torch_op and given["fn"] in RULES and RULES[given["fn"]].sparse
-    wrapper = wrappers.to_dtype(function, dtype, float64=True, torch_op=torch_op, sparse=sparse)
+    wrapper = wrappers.to_dtype(
+        function, dtype, float64=True, torch_op=wrappers.is_torch_namespace(given["mod"]), rule=_rule(given)
+    )
     if not given["verbose"]:
         return wrapper
 

@@ -24,6 +24,7 @@ REACHES = {
     "cpu lacks": (HALF,    FP32,      HALF,     FP32),
     "write":     (HALF,    HALF,      HALF,     HALF),
     "constant":  (HALF,    BOTH,      HALF,     BOTH),
+    "sum":       (HALF,    BOTH,      HALF,     BOTH),
 }
 # fmt: on
 # An added op that is not named here is "fp32 only".
@@ -39,12 +40,14 @@ FAMILIES = {
         torchvision.ops.deform_conv2d torchvision.ops.ps_roi_align torchvision.ops.ps_roi_pool
         torchvision.ops.roi_align torchvision.ops.roi_pool""",
     "one dtype": """allclose cartesian_prod embedding_bag heaviside isclose lerp meshgrid vdot linalg.cross
-        linalg.vecdot _weight_norm affine_grid corrcoef cov""",
+        linalg.vecdot _foreach_lerp _weight_norm affine_grid corrcoef cov""",
     "cpu lacks": "avg_pool3d binomial _sample_dirichlet _standard_gamma rrelu",
     "write": """index_add index_copy index_fill index_put index_reduce masked_fill masked_scatter put scatter
         scatter_add scatter_reduce __setitem__""",
     "constant": """clamp clamp_max clamp_min clip fill fill_diagonal full full_like hardtanh new_full pad pad_sequence
         threshold where""",
+    "sum": "sub",
+    "quantization": "fake_quantize_per_channel_affine fused_moving_avg_obs_fake_quant",
     "statistics": "batch_norm instance_norm",
 }
 NAMED = {name: family for family, names in FAMILIES.items() for name in names.split()}

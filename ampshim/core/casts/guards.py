@@ -52,6 +52,11 @@ def install_all(patches: Patches) -> None:
     install(filter(needs_guard, RULES.values()))
 
 
+def guarded(rule: Rule, name: str, function: Function) -> Function:
+    """A guard for one form of the rule's op, for a caller that puts it in place itself."""
+    return _guard(rule, function, is_in_place(rule, name), False)
+
+
 def is_in_place(rule: Rule, name: str) -> bool:
     """Whether this form of the rule's op writes its first argument. torch marks those with one underscore."""
     return rule.in_place or (name.endswith("_") and not name.endswith("__"))
@@ -60,7 +65,7 @@ def is_in_place(rule: Rule, name: str) -> bool:
 def needs_guard(rule: Rule) -> bool:
     """Whether the rule has work at the current level, beyond what apex's own wrappers do."""
     at_o1 = current.level.is_o1 and rule.added and not rule.from_autocast
-    return rule.policy is not Policy.NATIVE and (rule.strict or rule.cpu_lacks or at_o1)
+    return rule.policy is not Policy.NATIVE and (rule.strict or rule.cpu_lacks or rule.eps is not None or at_o1)
 
 
 def _places(rule: Rule) -> Iterator[tuple[object, str]]:
@@ -115,10 +120,10 @@ def _guard_library(patches: Patches, rule: Rule, library: ModuleType) -> None:
 def _guard(rule: Rule, function: Function, in_place: bool, only_in_fp32: bool) -> Function:
     policy = policy_of(rule)
     # Without a function mode, the guards serve fp32() too, where any call may need a cast.
-    may_act = policy.may_act if HAS_FUNCTION_MODE else lambda args, kwargs: True
+    may_act = policy.may_act if HAS_FUNCTION_MODE or not policy.widens_any_call else lambda args, kwargs: True
     casts_at_o1, composite = rule.guard_casts_at_o1, rule.in_python and rule.policy is Policy.ALWAYS_FLOAT
 
-    def guarded(*args: Any, **kwargs: Any) -> Any:
+    def guard(*args: Any, **kwargs: Any) -> Any:
         if not may_act(args, kwargs):
             return function(*args, **kwargs)
         level, region = current.level, thread.region
@@ -133,4 +138,4 @@ def _guard(rule: Rule, function: Function, in_place: bool, only_in_fp32: bool) -
                 return policy.apply(call)
         return policy.apply(call)
 
-    return guarded
+    return guard

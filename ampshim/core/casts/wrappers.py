@@ -15,6 +15,7 @@ from ..base.containers import float_dtypes, has_sparse
 from ..base.imitation import lookup, replace
 from ..base.state import Region, Rescue, current, thread
 from .policies import Call, asks_for_dtype, policy_of
+from .policies.constants import with_fitted_mask
 from .regions import uncast
 from .weight_cache import cast_cached, cast_weight, convert, is_usable
 
@@ -29,15 +30,16 @@ def to_dtype(
     *,
     float64: bool = False,
     torch_op: bool = False,
-    sparse: bool = False,
+    rule: Rule | None = None,
 ) -> Function:
     """Cast a call's tensors to `dtype`, or to the level's 16-bit type if that is None.
 
     With `float64`, doubles are cast too, as apex does. With `torch_op`, `out=` and `dtype=` mean what they
-    mean in torch. With `sparse`, a call with a sparse operand runs in fp32.
+    mean in torch. The op's `rule` says whether it takes sparse operands, which run in fp32, or a mask.
     """
     sources = FLOATS if float64 else NARROW | {torch.float32}
     widens, live = dtype is torch.float32, [True]
+    sparse, mask_at = (False, None) if rule is None else (rule.sparse, rule.mask_at)
 
     def cast(value: Any, target: torch.dtype) -> object:
         if isinstance(value, Tensor):
@@ -64,6 +66,8 @@ def to_dtype(
             if torch_op and kwargs.get("out") is not None:
                 return _PROMOTE.apply(Call(function, args, kwargs))
             kwargs = {name: cast(value, target) for name, value in kwargs.items()}
+        if mask_at is not None and "beta" not in kwargs and any(getattr(arg, "is_cuda", False) for arg in args):
+            args = tuple(with_fitted_mask(args, mask_at, target))
         # This runs for every layer, so the two usual kinds of argument are dealt with here, without a call.
         arguments, caches = [], target is not _FLOAT32 and is_usable()
         for arg in args:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from ....rules import Policy, Rule
+from .arithmetic import Pairwise, Scale, Sum
 from .common import Call, Promote
-from .floats import AlwaysFloat, Float, Statistics, Window, asks_for_dtype
+from .floats import AlwaysFloat, Float, Observe, Quantize, Statistics, Window, asks_for_dtype
 from .products import Attention, Product, Recurrent
 from .writes import Fill, Write
 
@@ -17,6 +18,11 @@ _CLASSES = {
     Policy.FLOAT: Float,
     Policy.ALWAYS_FLOAT: AlwaysFloat,
     Policy.PROMOTE: Promote,
+    Policy.SUM: Sum,
+    Policy.SCALE: Scale,
+    Policy.PAIRWISE: Pairwise,
+    Policy.QUANTIZE: Quantize,
+    Policy.OBSERVE: Observe,
     Policy.WRITE: Write,
     Policy.FILL: Fill,
     Policy.STATISTICS: Statistics,

@@ -56,6 +56,9 @@ class Call:
 class Promote:
     """Runs a call of mixed dtypes in the widest, or in the dtype of the tensor that it writes in place."""
 
+    # Inside fp32(), the policy may widen a call that `may_act` lets past.
+    widens_any_call = True
+
     def __init__(self, rule: Rule) -> None:
         self.rule = rule
 

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from ....patching import Args, Kwargs
-from ...base.compat import NARROW
+from ...base.compat import NARROW, TORCH, widen
 from ...base.containers import float_dtypes
 from ...base.state import Region, current, thread
+from . import constants
 from .common import Call, Promote, caster, is_mixed
 
 _FLOAT32 = torch.float32
@@ -21,7 +22,26 @@ class Float(Promote):
 
     def may_act(self, args: Args, kwargs: Kwargs) -> bool:
         at_o1 = self.rule.guard_casts_at_o1 and current.level.is_o1
-        return at_o1 or self.rule.takes_order or super().may_act(args, kwargs)
+        return at_o1 or self.rule.takes_order or self.rule.eps is not None or super().may_act(args, kwargs)
+
+    def act(self, call: Call) -> Any:
+        if self.rule.eps is not None and call.dtypes == {torch.float16} and self.target(call) is None:
+            self.keep_eps(call)
+        return super().act(call)
+
+    def keep_eps(self, call: Call) -> None:
+        """A floor that would vanish becomes the least fp16 number, which changes only the results for a zero norm."""
+        place, since = self.rule.eps_at, self.rule.eps_is_floor_since
+        by_place = place is not None and place < len(call.args)
+        eps = call.args[place or 0] if by_place else call.kwargs.get("eps", self.rule.eps)
+        if not constants.vanishes(eps, torch.float16):
+            return
+        if since is None or since > TORCH:
+            constants.tell_of_lost_eps()
+        elif by_place:
+            call.args = [constants.FP16_LEAST if index == place else arg for index, arg in enumerate(call.args)]
+        else:
+            call.kwargs = {**call.kwargs, "eps": constants.FP16_LEAST}
 
     def lacks_kernel(self, call: Call) -> bool:
         if not self.rule.takes_order:
@@ -48,6 +68,25 @@ class AlwaysFloat(Promote):
 
     def lacks_kernel(self, call: Call) -> bool:
         return True
+
+
+class Quantize(AlwaysFloat):
+    """Widens the scale and the zero point, and leaves the input as it is."""
+
+    def act(self, call: Call) -> Any:
+        names = ("input", "scale", "zero_point")
+        given = {**dict(zip(names, call.args)), **call.kwargs}
+        return call.run_with(names, {name: widen(given[name]) for name in names[1:]})
+
+
+class Observe(AlwaysFloat):
+    """Runs in fp32. The tensors after the input are an observer's buffers, which become fp32 for good."""
+
+    def act(self, call: Call) -> Any:
+        for state in (*call.args[1:], *(arg for name, arg in call.kwargs.items() if name != "input")):
+            if isinstance(state, Tensor) and state.dtype in NARROW:
+                state.data = state.detach().float()
+        return call.run(widen)
 
 
 class Window(Promote):

@@ -14,6 +14,7 @@ from ...base.compat import CPU_LACKS_MORE, FLOATS, NARROW
 from ...base.containers import float_dtypes, has_sparse
 from ...base.state import Region, current, thread
 from .. import rnn
+from . import constants
 from .common import Call, Promote, caster, is_mixed
 
 
@@ -54,6 +55,11 @@ class Product(Promote):
         if mixed and thread.region is Region.NORMAL:
             return current.level.dtype if current.level.is_o1 else self.weight_dtype(call) or torch.float32
         return super().target(call)
+
+    def run_in(self, call: Call, target: torch.dtype) -> Any:
+        if self.rule.mask_at is not None and "beta" not in call.kwargs:
+            call.args = constants.with_fitted_mask(call.args, self.rule.mask_at, target)
+        return super().run_in(call, target)
 
     def weight_dtype(self, call: Call) -> torch.dtype | None:
         """The dtype of the call's weight: the argument in that place, or else a parameter or a view of one."""

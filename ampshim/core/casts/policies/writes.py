@@ -12,9 +12,9 @@ from ....patching import Args, Kwargs
 from ....rules import Rule
 from ...base.compat import FLOATS, NARROW
 from ...base.containers import float_dtypes
+from . import constants
 from .common import Call, Promote
-
-_FP16_MAX = 65504.0
+from .constants import FP16_LEAST, FP16_MAX
 
 
 class Write(Promote):
@@ -28,12 +28,15 @@ class Write(Promote):
             if isinstance(arg, Tensor):
                 if arg.dtype is not dtype and arg.dtype.is_floating_point:
                     return True
-            elif isinstance(arg, (int, float)) and abs(arg) > _FP16_MAX:
+            elif isinstance(arg, (int, float)) and arg != 0 and not FP16_LEAST <= abs(arg) <= FP16_MAX:
                 return True
         return False
 
     def apply(self, call: Call) -> Any:
-        _fit_constants(self.rule, call, to_first=True)
+        if _fit_constants(self.rule, call, to_first=True):
+            constants.tell_of_lost_eps()
+        if self.rule.mask_at is not None and isinstance(call.args[0], Tensor):
+            call.args = constants.with_fitted_mask(call.args, self.rule.mask_at, call.args[0].dtype)
         return super().apply(call)
 
     def target(self, call: Call) -> torch.dtype | None:
@@ -48,30 +51,36 @@ class Fill(Promote):
 
     def may_act(self, args: Args, kwargs: Kwargs) -> bool:
         for arg in (*args, *kwargs.values()) if kwargs else args:
-            if isinstance(arg, (int, float)) and abs(arg) > _FP16_MAX:
-                return True
+            if isinstance(arg, (int, float)):
+                size = abs(arg)
+                if size > FP16_MAX or 0 < size < FP16_LEAST or (0.99 < size < 1.01 and size != 1):
+                    return True
         return self.rule.cpu_lacks or (self.rule.constant_may_be_tensor and super().may_act(args, kwargs))
 
     def apply(self, call: Call) -> Any:
-        _fit_constants(self.rule, call, to_first=self.rule.constant_may_be_tensor)
+        if _fit_constants(self.rule, call, to_first=self.rule.constant_may_be_tensor):
+            if self.rule.takes_bounds:
+                return constants.widen_or_tell(call)
+            constants.tell_of_lost_eps()
         # Where the CPU lacks a 16-bit kernel, it does so only for a mode of padding other than "constant".
         values = (*call.args, *call.kwargs.values())
         lacks = self.rule.cpu_lacks and any(isinstance(arg, str) and arg != "constant" for arg in values)
         return super().apply(call) if lacks else call.run()
 
 
-def _fit_constants(rule: Rule, call: Call, *, to_first: bool) -> None:
+def _fit_constants(rule: Rule, call: Call, *, to_first: bool) -> bool:
     """Clamp constants to the 16-bit range, so that -1e9 still masks. Infinities stay, as in fp32.
 
     The dtype is the one that the call names, or else that of its first tensor, or the one that all of them share.
+    Returns whether a constant is an eps that this dtype loses.
     """
     tensors = [arg for arg in (*call.args, *call.kwargs.values()) if isinstance(arg, (Tensor, list))]
     named = call.kwargs.get("dtype")
     dtypes = float_dtypes(tensors[:1] if to_first else tensors) if named is None else {named}
     if len(dtypes) != 1 or dtypes.isdisjoint(NARROW):
-        return
+        return False
     dtype = dtypes.pop()
-    limit = _FP16_MAX if dtype is torch.float16 else torch.finfo(dtype).max
+    limit = constants.largest(dtype)
 
     def fit(value: object) -> object:
         if isinstance(value, (int, float)) and limit < abs(value) < math.inf:
@@ -83,3 +92,7 @@ def _fit_constants(rule: Rule, call: Call, *, to_first: bool) -> None:
 
     call.args = [*call.args[: rule.constants_from], *map(fit, call.args[rule.constants_from :])]
     call.kwargs = {name: fit(value) for name, value in call.kwargs.items()}
+    return any(
+        constants.vanishes(value, dtype) or (rule.takes_bounds and constants.rounds_to_one(value, dtype))
+        for value in (*call.args[rule.constants_from :], *call.kwargs.values())
+    )

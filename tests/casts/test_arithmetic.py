@@ -1,0 +1,238 @@
+"""Masks, eps, quantization and averages: arithmetic that is right in fp32 is right in 16 bits, or is named."""
+
+import contextlib
+import copy
+import operator
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import ampshim
+
+from ..support.kit import apex_only, back, builtin_only, close, initialize, levels, needs_torch, ones, train
+
+pytestmark = needs_torch(2, 3)
+MIXED = levels("O1", "O2", "O3")
+
+
+@contextlib.contextmanager
+def told_of_eps():
+    told = []
+    with warnings.catch_warnings(record=True) as seen:
+        warnings.simplefilter("always")
+        yield told
+    told += [str(each.message) for each in seen if "The eps" in str(each.message)]
+
+
+def hidden():
+    """One key of the first row is masked, and every key of the second."""
+    return torch.tensor([[0.0, 0, 1], [1, 1, 1]])
+
+
+def add_to_slice(scores, mask):
+    scores[:, :3] += mask
+    return scores
+
+
+MASKINGS = {
+    "+=": lambda scores, hide: operator.iadd(scores, hide * -1e10),
+    "-=": lambda scores, hide: operator.isub(scores, hide * 1e10),
+    "add_": lambda scores, hide: scores.add_(hide * -1e10),
+    "sub_": lambda scores, hide: scores.sub_(hide * 1e10),
+    "float64": lambda scores, hide: scores.add_(hide.double() * -1e10),
+    "lowest": lambda scores, hide: scores.add_(hide * torch.finfo(torch.float).min),
+    "slice": lambda scores, hide: add_to_slice(scores, hide * -1e10),
+    "number": lambda scores, hide: torch.where(hide > 0, scores - 1e10, scores),
+    "no dimensions": lambda scores, hide: torch.where(hide > 0, scores + torch.tensor(-1e10), scores),
+    "product": lambda scores, hide: scores + hide.to(scores.dtype) * -1e10,
+    "product taken away": lambda scores, hide: scores - 1e30 * hide.to(scores.dtype),
+    "product in place": lambda scores, hide: scores + hide.to(scores.dtype).mul_(-1e10),
+    "baddbmm": lambda scores, hide: torch.baddbmm(hide * -1e10, scores[None], torch.eye(3).to(scores)[None])[0],
+}
+
+
+@MIXED
+@pytest.mark.parametrize("masking", MASKINGS)
+def test_a_row_that_is_masked_whole_stays_even(amp, level, masking):
+    scores = torch.tensor([[1.0, 2, 3], [1, 2, 3]])
+    want = MASKINGS[masking](scores.clone(), hidden()).softmax(-1)
+    initialize(amp, level)
+    assert close(MASKINGS[masking](scores.half(), hidden()).float().softmax(-1), want, 1e-6)
+
+
+@builtin_only
+@levels("O1", "O2")
+def test_the_lowest_fp32_number_masks_in_bf16(install, level):
+    initialize(install(dtype="bfloat16"), level)
+    scores, lowest = torch.zeros(2, 3).bfloat16(), torch.finfo(torch.float).min
+    assert (hidden().bfloat16() * lowest).isfinite().all() and scores.add_(hidden() * lowest).isfinite().all()
+
+
+@MIXED
+def test_a_mask_leaves_room_for_low_scores_and_passes_gradients_on(amp, level):
+    initialize(amp, level)
+    bias = torch.tensor([2.0, -1e10], requires_grad=True)
+    scores = torch.full((2,), -100.0).half().add_(bias)
+    assert scores.isfinite().all() and torch.autograd.grad(scores[0], bias)[0].tolist() == [1, 0]
+
+
+@MIXED
+def test_what_is_no_mask_keeps_its_value_or_its_overflow(amp, level):
+    initialize(amp, level)
+    other = torch.tensor([-torch.inf, 1e10, -6e4, -7e4])
+    assert torch.zeros(4).half().add_(other).tolist() == [-torch.inf, torch.inf, -6e4, -torch.inf]
+    assert (ones().half() * 2.0**24).isinf().all() and (torch.tensor([torch.inf]).half() * -1e10).isinf().all()
+    assert close(torch.tensor([2.0**-20]).half() * -(2.0**30), -1024)
+
+
+@MIXED
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda t: F.normalize(t),
+        lambda t: F.normalize(t, 2, 1, 1e-10),
+        lambda t: F.cosine_similarity(t, t + 1),
+        lambda t: torch.cosine_similarity(t, t, eps=1e-9),
+        lambda t: nn.CosineSimilarity()(t, t),
+        lambda t: F.pairwise_distance(t, t, eps=1e-12),
+    ],
+)
+def test_an_eps_under_a_norm_holds_for_a_zero_vector(amp, level, function):
+    vectors = torch.tensor([[0.0, 0], [3, 4]])
+    want = function(vectors)
+    initialize(amp, level)
+    with told_of_eps() as told:
+        assert close(function(vectors.half()), want, 2e-3)
+    assert told == []
+
+
+@apex_only
+def test_a_raised_eps_changes_no_other_bit(amp):
+    vectors = (torch.randn(8, 4) * torch.logspace(-7, 1, 8)[:, None]).half()
+    want = F.normalize(vectors), F.cosine_similarity(vectors, vectors.flip(0))
+    initialize(amp, "O2")
+    assert F.normalize(vectors).equal(want[0]) and F.cosine_similarity(vectors, vectors.flip(0)).equal(want[1])
+
+
+WIDENED = {
+    "+": lambda p: (p + 1e-8).log(),
+    "reflected": lambda p: (1e-8 + p).log(),
+    "torch.add": lambda p: torch.add(p, 1e-8).log(),
+    "-": lambda p: (-(-p - 1e-8)).log(),
+    "clamp": lambda p: p.clamp(min=1e-12).log(),
+    "clamp_min": lambda p: torch.clamp_min(p, 1e-12).log(),
+    "below one": lambda p: (1 - p.clamp(1e-4, 1 - 1e-4)).log(),
+    "cosine loss": lambda p: F.cosine_embedding_loss(p[:, None], p[:, None], torch.ones_like(p)),
+    "poisson loss": lambda p: F.poisson_nll_loss(p, p, log_input=False),
+    "gaussian loss": lambda p: F.gaussian_nll_loss(p, p, p, eps=1e-9),
+}
+NAMED = {
+    "add_": lambda p: p.add_(1e-8).log(),
+    "+=": lambda p: operator.iadd(p, 1e-8).log(),
+    "clamp_": lambda p: p.clamp_(min=1e-12).log(),
+    "masked_fill": lambda p: p.masked_fill(p == 0, 1e-8).log(),
+    "where": lambda p: torch.where(p > 0, p, 1e-8).log(),
+}
+
+
+@MIXED
+@pytest.mark.parametrize("name", [*WIDENED, *NAMED])
+def test_an_eps_that_16_bits_lose_is_kept_or_named_once(amp, engine, level, name):
+    function = {**WIDENED, **NAMED}[name]
+    want = function(torch.tensor([0.0, 1]))
+    initialize(amp, level)
+    with told_of_eps() as told:
+        got, _ = [function(torch.tensor([0.0, 1]).half()) for _ in range(2)]
+    assert len(told) == (not close(got, want, 1e-2))
+    assert not (told and (engine, level) == ("builtin", "O1") and name in WIDENED)
+    assert all(".float()" in text and (__file__ in text or "loss" in name) for text in told)
+
+
+@MIXED
+def test_an_eps_that_fits_is_not_named_and_fp32_keeps_any(amp, level):
+    initialize(amp, level)
+    half = torch.zeros(2).half()
+    with told_of_eps() as told:
+        results = [half + 1e-6, half + 0.0, half * 1e-9, half.clamp(0, 0.99), torch.full_like(half, 0.9999)]
+        assert {result.dtype for result in results} == {torch.half}
+        assert (half.float() + 1e-8).all() and (half.bfloat16() + 1e-8).all()
+        with ampshim.fp32():
+            assert (half + 1e-8).all() and half.clamp(min=1e-12).all()
+    assert told == []
+
+
+def test_an_optimizers_eps_is_named_only_at_initialize(amp):
+    with pytest.warns(UserWarning, match="Adam's eps"):
+        net, optimizer = initialize(amp, "O3", make=lambda params: torch.optim.Adam(params, foreach=False))
+    with told_of_eps() as told:
+        train(amp, net, optimizer, range(1))
+    assert told == []
+
+
+@needs_torch(2, 5)
+@levels("O1", "O2")
+def test_masks_and_eps_need_no_graph_break(amp, level):
+    def attend(scores, hide):
+        scores = scores.clone()
+        scores += hide * -1e10
+        masked = scores.float() + hide.half() * -1e10
+        return masked.softmax(-1), F.normalize(hide.half() * 0), torch.add(hide.half(), 1e-8)
+
+    torch._dynamo.reset()
+    initialize(amp, level)
+    with told_of_eps() as told:
+        even, zero, kept = torch.compile(attend, backend="aot_eager", fullgraph=True)(ones(2, 3).half(), hidden())
+    assert close(even[1], 1 / 3, 1e-6) and close(zero, 0) and (kept.all() or told)
+
+
+@MIXED
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:.*(reduce_range|deprecated)")
+@pytest.mark.parametrize("version", [0, 1], ids=["plain", "fused"])
+def test_quantization_aware_training_follows_fp32(amp, level, version):
+    from torch.ao import quantization
+
+    net = nn.Sequential(quantization.QuantStub(), nn.Linear(4, 4), nn.ReLU(), nn.Linear(4, 4))
+    net.qconfig = quantization.get_default_qat_qconfig("fbgemm", version)
+    net, data = quantization.prepare_qat(net), torch.rand(8, 4)
+    plain = copy.deepcopy(net)
+    for _ in range(2):
+        plain.zero_grad()
+        want = plain(data)
+        want.sum().backward()
+    net, optimizer = initialize(amp, level, net)
+    for _ in range(2):
+        optimizer.zero_grad()
+        got = net(data)
+        back(amp, got.float().sum(), optimizer)
+    assert close(got, want, 2e-2) and close(net[1].weight_fake_quant.scale, plain[1].weight_fake_quant.scale, 1e-5)
+    # A row's largest weight lies on the edge of its grid, where rounding decides whether it gets a gradient.
+    grad, sizes = next(amp.master_params(optimizer)).grad, plain[1].weight.abs()
+    inside = sizes < sizes.amax(1, keepdim=True)
+    assert close(grad[inside], plain[1].weight.grad[inside], 5e-2)
+
+
+@MIXED
+def test_a_learned_quantization_scale_gets_its_gradient(amp, level):
+    def gradient(dtype):
+        scale, zero = torch.tensor([0.25], dtype=dtype, requires_grad=True), torch.zeros(1, dtype=dtype)
+        values = torch._fake_quantize_learnable_per_tensor_affine(
+            torch.tensor([0.3125], dtype=dtype), scale, zero, 0, 9
+        )
+        return torch.autograd.grad(values.sum(), scale)[0]
+
+    initialize(amp, level)
+    assert close(gradient(torch.half), gradient(torch.float)) and gradient(torch.float) != 0
+
+
+@MIXED
+def test_lists_of_an_average_and_of_16_bit_weights_mix(amp, level):
+    initialize(amp, level)
+    averages, weights = [ones(), ones(), ones().half()], [3 * ones().half(), 3 * ones(), 3 * ones()]
+    assert all(close(each, 2) and each.dtype == torch.float for each in torch._foreach_lerp(averages, weights, 0.5))
+    torch._foreach_lerp_(averages, weights, 2.0**-12)
+    assert close(averages[0], 1 + 2.0**-11) and close(averages[1], 1 + 2.0**-11) and averages[2].dtype == torch.half
+    torch._foreach_lerp_(averages, weights, [ones().half()] * 3)
+    assert all(close(each, 3) for each in averages)
