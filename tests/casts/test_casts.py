@@ -354,10 +354,126 @@ def test_a_graph_keeps_the_weights_that_it_ran_with(amp, layer):
     assert close(torch.autograd.grad(output, data)[0], want)
 
 
-def test_a_cell_in_a_loop_keeps_one_copy_of_its_weights(amp):
-    cell, _ = initialize(amp, "O1", nn.GRUCell(4, 8))
-    saved, state = set(), None
-    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.add((t.data_ptr(), t.numel())) or t, lambda t: t):
-        for _ in range(5):
-            state = cell(ones().requires_grad_(), state)
-    assert sum(numel == cell.weight_hh.numel() for _, numel in saved) == 1
+class Uses(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.weight, self.function = nn.Parameter(torch.randn(6, 4)), function
+
+    def forward(self, data):
+        return self.function(data, self.weight)
+
+
+REUSED = {
+    "linear": lambda: nn.Linear(4, 6),
+    "conv": lambda: nn.Conv1d(2, 6, 3),
+    "transposed conv": lambda: nn.ConvTranspose1d(2, 6, 3),
+    "cell": lambda: nn.GRUCell(4, 5),
+    "matmul": lambda: Uses(lambda data, weight: data @ weight.t()),
+    "addmm": lambda: Uses(lambda data, weight: torch.addmm(data[0, :2], weight, data.t())),
+    "slice": lambda: Uses(lambda data, weight: F.linear(data, weight[1:])),
+    "einsum": lambda: Uses(lambda data, weight: torch.einsum("bi,oi->bo", data.half(), weight)),
+    "rnn": lambda: nn.GRU(4, 5),
+}
+
+
+def copies_kept(net, runs):
+    """The most storages of one size that the graph of so many runs keeps, for sizes that only a weight has."""
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.detach()) or saved[-1], lambda t: t):
+        for _ in range(runs):
+            net(ones().requires_grad_())
+    shapes = {tuple(sorted(weight.shape)) for weight in net.parameters() if weight.dim() > 1} | {(4, 5)}
+    places = {}
+    for tensor in saved:
+        places.setdefault(tuple(sorted(size for size in tensor.shape if size > 1)), set()).add(tensor.data_ptr())
+    return max(len(places.get(shape, ())) for shape in shapes)
+
+
+@pytest.mark.parametrize("layer", REUSED)
+def test_a_layer_in_a_loop_keeps_one_copy_of_its_weight(amp, layer):
+    net, optimizer = initialize(amp, "O1", REUSED[layer]())
+    for _ in range(2):
+        assert copies_kept(net, 5) == 1
+        back(amp, sum(weight.sum() for weight in net.parameters()), optimizer)
+
+
+def test_a_layer_that_starts_to_repeat_keeps_one_copy_more_for_one_pass(amp):
+    net, optimizer = initialize(amp, "O1", nn.Linear(4, 6))
+    for runs, most in ((1, 1), (5, 2), (5, 1)):
+        assert copies_kept(net, runs) <= most
+        back(amp, net.weight.sum(), optimizer)
+
+
+@builtin_only
+@pytest.mark.parametrize("layer", ["linear", "conv", "cell", "matmul"])
+def test_the_gradients_of_many_uses_are_summed_in_fp32(install, layer):
+    net, _ = initialize(install(dtype="bfloat16"), "O1", REUSED[layer]())
+    weight = next(net.parameters())
+    (once,) = torch.autograd.grad(net(ones()).float().sum(), weight)
+    (many,) = torch.autograd.grad(sum(net(ones()).float().sum() for _ in range(300)), weight)
+    assert close(many / 300, once, 1e-4)
+
+
+@builtin_only
+def test_only_a_graph_keeps_a_weight_or_its_copy_alive(amp):
+    from torch.multiprocessing.reductions import StorageWeakRef
+
+    initialize(amp, "O1")
+    cell, storages = nn.GRUCell(4, 4), []
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda t: storages.append(StorageWeakRef(t.untyped_storage())) or t.detach(), lambda t: t
+    ):
+        output = F.linear(cell(cell(ones())), cell.weight_hh)
+    storages.append(StorageWeakRef(cell.weight_hh.untyped_storage()))
+    del output, cell
+    assert all(storage.expired() for storage in storages)
+
+
+@builtin_only
+def test_a_weight_that_is_replaced_or_computed_does_not_reach_an_earlier_graph(amp):
+    net, _ = initialize(amp, "O1", nn.Linear(4, 4, bias=False))
+    inputs, total = [ones().requires_grad_() for _ in range(4)], 0
+    for value, data in enumerate(inputs):
+        net.weight.data = torch.empty(0)
+        net.weight.data = torch.full((4, 4), float(value))
+        total = total + (net(data) + F.linear(data, net.weight * 2)).float().sum()
+    assert [grad[0, 0].item() for grad in torch.autograd.grad(total, inputs)] == [0, 12, 24, 36]
+
+
+def test_threads_and_recomputation_share_a_weight_soundly(amp):
+    from concurrent.futures import ThreadPoolExecutor
+
+    from torch.utils.checkpoint import checkpoint
+
+    net, _ = initialize(amp, "O1", nn.Linear(4, 4, bias=False))
+    nn.init.constant_(net.weight, 0.25)
+
+    def loss(data):
+        return checkpoint(lambda t: net(net(t)), net(data), use_reentrant=False).float().sum()
+
+    with ThreadPoolExecutor(2) as pool:
+        total = sum(pool.map(loss, [ones()] * 4))
+    assert close(total, 32) and close(torch.autograd.grad(total, net.weight)[0], 24)
+
+
+@needs_torch(2, 9)
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda m: torch.fft.rfft((m / 300).half()).real,
+        lambda m: torch.linalg.inv(m.half() + 100 * torch.eye(4).half()),
+        lambda m: torch.dot(m[0], m[1]),
+        lambda m: torch.dot(m[0].half(), m[1]),
+        lambda m: torch.einsum("ij,kj->ik", m, m),
+        lambda m: torch.cdist(m, 2 * m, compute_mode="use_mm_for_euclid_dist"),
+        lambda m: F.mse_loss(m.half(), 0 * m.half()),
+        lambda m: F.cosine_similarity(m.half(), m.half()),
+        lambda m: F.linear(m / 300, m),
+        lambda m: torch.func.grad(lambda row: torch.dot(row, row))(m[0]),
+    ],
+)
+def test_a_rule_holds_under_vmap(amp, function):
+    initialize(amp, "O1")
+    batch = torch.full((3, 4, 4), 300.0)
+    got, want = torch.vmap(function)(batch)[0], function(batch[0])
+    assert got.dtype == want.dtype and close(got, want, 1e-5 * float(want.abs().max()))

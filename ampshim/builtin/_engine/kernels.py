@@ -12,11 +12,15 @@ from typing import Any, Iterator
 import torch
 from torch._ops import OpOverload
 
-from ...core.base.compat import AUTOCAST_KEYS, RULES, autocast_dtype, autocast_off
+from ...core.base.compat import AUTOCAST_KEYS, RULES, autocast_dtype, autocast_enabled, autocast_off
+from ...core.base.containers import tensors_in
 from ...core.base.state import current
+from ...core.casts import guards
 from ...core.casts.policies import Call, policy_of
 from ...patching import Function, Patches
 from ...rules import BACKEND_PREFIXES, Policy, Rule
+
+_TRANSFORMS = "FuncTorchDynamicLayerFrontMode"
 
 
 def install(rules: list[Rule], patches: Patches) -> None:
@@ -40,6 +44,30 @@ def install(rules: list[Rule], patches: Patches) -> None:
             for name in native - covered:
                 if not _keeps_torchs_kernel(name, device):
                     library.impl(name, torch.library.fallthrough_kernel, key)
+        _install_above_transforms(library, in_force)
+    guards.share_weights(rule for rule in rules if rule.policy is Policy.HALF and _torch_agrees(rule))
+
+
+def _install_above_transforms(library: torch.library.Library, in_force: set[str]) -> None:
+    """vmap takes an op apart before autocast sees it, so the rules are also put on the key where transforms begin.
+
+    Before torch 2.9 a kernel there has no way to hand its call on.
+    """
+    for rule, name, op in _operators() if hasattr(torch.library, "get_kernel") else ():
+        if rule.name in in_force and not rule.in_python and name not in _native_kernels(_TRANSFORMS):
+            kernel = _transform_kernel(rule, op, torch.library.get_kernel(op, _TRANSFORMS))
+            library.impl(name, kernel, _TRANSFORMS, with_keyset=True)
+
+
+def _transform_kernel(rule: Rule, op: OpOverload, below: Any) -> Function:
+    def kernel(keys: object, *args: Any, **kwargs: Any) -> Any:
+        for device in current.level.autocast:
+            if autocast_enabled(device) and any(each.device.type == device for each in tensors_in([args, kwargs])):
+                # This calls the op again with autocast off, which holds for the ops that a transform makes of it.
+                return _kernel(rule, op, device)(*args, **kwargs)
+        return below.call_boxed(keys, *args, **kwargs)
+
+    return kernel
 
 
 def _keeps_torchs_kernel(name: str, device: str) -> bool:
@@ -85,6 +113,7 @@ def _overloads(rule: Rule) -> Iterator[tuple[str, OpOverload]]:
                 yield name, op
 
 
+@functools.lru_cache(maxsize=None)
 def _kernel(rule: Rule | None, op: OpOverload, device: str) -> Function:
     """Without a rule, the kernel only shields the op from the rules of the ops that it calls."""
     written = [arg for arg in op._schema.arguments if arg.alias_info is not None and arg.alias_info.is_write]

@@ -13,15 +13,28 @@ from typing import Any, Container, Iterable, Iterator
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
+from torch.nn import Parameter
 
 from ...patching import Function, Patches
 from ...rules import Policy, Rule
-from ..base.compat import HAS_FUNCTION_MODE, HAS_PATCHABLE_VF, RULES, TORCH
+from ..base.compat import (
+    HAS_FUNCTION_MODE,
+    HAS_PATCHABLE_VF,
+    RULES,
+    TORCH,
+    autocast_dtype,
+    autocast_enabled,
+    is_capturing,
+    is_compiling,
+)
 from ..base.containers import has_sparse
 from ..base.imitation import lookup, replace
 from ..base.state import Region, current, thread
-from . import regions, rnn
+from . import regions, rnn, weight_cache
 from .policies import Call, policy_of
+
+_PLAIN = (Tensor, Parameter)
 
 
 def resolve(root: object, dotted: str) -> tuple[object, str]:
@@ -50,6 +63,42 @@ def install(rules: Iterable[Rule], *, wrapped_by_apex: Container[tuple[int, str]
 
 def install_all(patches: Patches) -> None:
     install(filter(needs_guard, RULES.values()))
+
+
+def share_weights(rules: Iterable[Rule]) -> None:
+    """Cast these ops' weights above torch's own autocast kernels, which would make a new copy at each call."""
+    patches, swaps = current.level.patches, []
+    for rule in rules:
+        for owner, name in {(id(owner), name): (owner, name) for owner, name in _places(rule)}.values():
+            if not is_in_place(rule, name):
+                original = lookup(owner, name)
+                replace(patches, owner, name, _sharing(original, rule.weight_at))
+                swaps += [(original, lookup(owner, name))] if isinstance(owner, ModuleType) else []
+    patches.rebind(swaps)
+
+
+@functools.lru_cache(maxsize=256)
+def _sharing(function: Function, weight_at: int | None) -> Function:
+    is_weight, may_repeat, is_grad_enabled = weight_cache.is_weight, weight_cache.may_repeat, torch.is_grad_enabled
+
+    def guard(*args: Any, **kwargs: Any) -> Any:
+        if is_grad_enabled() and not is_compiling():
+            for place in range(len(args)) if weight_at is None else (weight_at,) * (weight_at < len(args)):
+                arg = args[place]
+                if (is_weight(arg) if weight_at is None else type(arg) in _PLAIN) and may_repeat(arg):
+                    args = (*args[:place], arg if "out" in kwargs else _shared(arg), *args[place + 1 :])
+        return function(*args, **kwargs)
+
+    return guard
+
+
+def _shared(weight: Tensor) -> Tensor:
+    """The weight as autocast would cast it now."""
+    device = "cuda" if weight.is_cuda else weight.device.type
+    if weight.dtype is torch.float32 and device in current.level.autocast and autocast_enabled(device):
+        if weight.dim() > 1 and weight.layout is torch.strided and not is_capturing():
+            return weight_cache.cast_into_shared_memory(weight, autocast_dtype(device), (weight,))
+    return weight
 
 
 def guarded(rule: Rule, name: str, function: Function) -> Function:

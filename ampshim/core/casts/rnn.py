@@ -25,7 +25,8 @@ def cast_arguments(rule: Rule, args: Args, dtype: torch.dtype) -> list[object]:
     def cast(tensor: Tensor) -> Tensor:
         if tensor.dtype is dtype or tensor.dtype not in FLOATS:
             return tensor
-        return weight_cache.cast_cached(tensor, dtype) if current.level.is_o1 else tensor.to(dtype)
+        shares = current.level.is_o1 and weight_cache.is_weight(tensor)
+        return weight_cache.cast_cached(tensor, dtype) if shares else weight_cache.convert(tensor, dtype)
 
     flat_at = None if rule.is_cell else weights_index(rule, args)
     return [cast_flat(arg, dtype) if i == flat_at else map_arguments(cast, arg) for i, arg in enumerate(args)]
@@ -39,14 +40,14 @@ def cast_flat(weights: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
     """
     size = _buffer_size(weights)
     if size is None or all(weight.dtype is dtype for weight in weights):
-        return [weight.to(dtype) for weight in weights]
+        return [weight_cache.cast_shared(weight, dtype) for weight in weights]
     pieces: list[Tensor] = []
     position, end = {}, 0
     for weight in sorted(weights, key=lambda weight: int(weight.storage_offset())):
         start = int(weight.storage_offset())
         # Weights that are tied or overlap are in no layout of cuDNN's.
         if start < end:
-            return [weight.to(dtype) for weight in weights]
+            return [weight_cache.cast_shared(each, dtype) for each in weights]
         if start > end:
             pieces.append(weight.new_zeros(start - end))
         position[id(weight)] = len(pieces)
@@ -54,7 +55,7 @@ def cast_flat(weights: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
         end = start + weight.numel()
     if size > end:
         pieces.append(weights[0].new_zeros(size - end))
-    parts = torch.cat(pieces).to(dtype).split([piece.numel() for piece in pieces])
+    parts = weight_cache.cast_shared(torch.cat(pieces), dtype, weights).split([piece.numel() for piece in pieces])
     return [parts[position[id(weight)]].view(weight.shape) for weight in weights]
 
 

@@ -17,7 +17,7 @@ from ..base.state import Region, Rescue, current, thread
 from .policies import Call, asks_for_dtype, policy_of
 from .policies.constants import with_fitted_mask
 from .regions import uncast
-from .weight_cache import cast_cached, cast_weight, convert, is_usable
+from .weight_cache import cast_cached, cast_weight, convert, is_usable, is_weight
 
 _NORMAL, _FLOAT32 = Region.NORMAL, torch.float32
 _PROMOTE = policy_of(Rule("", Policy.PROMOTE, "", ()))
@@ -45,7 +45,7 @@ def to_dtype(
         if isinstance(value, Tensor):
             source = value.dtype
             if source is not target and source in sources and (value.is_cuda or current.level.casts_cpu):
-                return convert(value, target) if widens else cast_cached(value, target)
+                return cast_cached(value, target) if not widens and is_weight(value) else convert(value, target)
         elif type(value) in (list, tuple):
             return type(value)([cast(item, target) for item in value])
         return value
@@ -69,7 +69,7 @@ def to_dtype(
         if mask_at is not None and "beta" not in kwargs and any(getattr(arg, "is_cuda", False) for arg in args):
             args = tuple(with_fitted_mask(args, mask_at, target))
         # This runs for every layer, so the two usual kinds of argument are dealt with here, without a call.
-        arguments, caches = [], target is not _FLOAT32 and is_usable()
+        arguments, caches = [], target is not _FLOAT32 and not current.level.autocast and is_usable()
         for arg in args:
             kind = type(arg)
             if kind is Parameter and caches and arg.dtype is _FLOAT32 and arg.is_cuda:

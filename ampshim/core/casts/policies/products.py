@@ -13,7 +13,7 @@ from ....patching import Args, Kwargs
 from ...base.compat import CPU_LACKS_MORE, FLOATS, NARROW
 from ...base.containers import float_dtypes, has_sparse
 from ...base.state import Region, current, thread
-from .. import rnn
+from .. import rnn, weight_cache
 from . import constants
 from .common import Call, Promote, caster, is_mixed
 
@@ -59,7 +59,13 @@ class Product(Promote):
     def run_in(self, call: Call, target: torch.dtype) -> Any:
         if self.rule.mask_at is not None and "beta" not in call.kwargs:
             call.args = constants.with_fitted_mask(call.args, self.rule.mask_at, target)
-        return super().run_in(call, target)
+        cast = caster(target)
+
+        def cast_or_share(tensor: Tensor) -> Tensor:
+            shares = target in NARROW and tensor.dtype is torch.float32 and weight_cache.is_weight(tensor)
+            return weight_cache.cast_shared(tensor, target) if shares else cast(tensor)
+
+        return call.run(cast_or_share if call.o1_dtype else cast)
 
     def weight_dtype(self, call: Call) -> torch.dtype | None:
         """The dtype of the call's weight: the argument in that place, or else a parameter or a view of one."""
