@@ -72,6 +72,8 @@ class Rule:
     constant_may_be_tensor: bool = False
     # The op writes its first argument, though its name has no underscore at the end to say so.
     in_place: bool = False
+    # The op has no form that writes its first argument.
+    never_in_place: bool = False
     # The op moves a tensor to the host, and it is the result that is widened.
     to_host: bool = False
     # The op takes its second argument away from its first.
@@ -256,7 +258,9 @@ _QUIRKS: dict[str, dict[str, Any]] = {
     "__setitem__": {"in_place": True, "constants_from": 2, "mask_at": 2},
     "__ipow__ __iadd__ __imul__": {"in_place": True},
     "__isub__": {"in_place": True, "subtracts": True},
-    "sub __sub__": {"subtracts": True},
+    "sub": {"subtracts": True},
+    "__sub__": {"subtracts": True, "never_in_place": True},
+    "__add__ __radd__ __rsub__": {"never_in_place": True},
     "baddbmm": {"mask_at": 0, "autocast_differs": True},
     "clamp clamp_max clamp_min clip hardtanh": {"takes_bounds": True},
     "normalize": {"eps": 1e-12, "eps_at": 3, "eps_is_floor_since": (1, 1)},

@@ -397,9 +397,9 @@ def test_a_layer_in_a_loop_keeps_one_copy_of_its_weight(amp, layer):
         back(amp, sum(weight.sum() for weight in net.parameters()), optimizer)
 
 
-def test_a_layer_that_starts_to_repeat_keeps_one_copy_more_for_one_pass(amp):
+def test_only_a_layer_that_ran_seldom_in_the_last_pass_keeps_a_few_copies(amp):
     net, optimizer = initialize(amp, "O1", nn.Linear(4, 6))
-    for runs, most in ((1, 1), (5, 2), (5, 1)):
+    for runs, most in ((1, 1), (5, 2), (5, 1), (3, 1), (3, 3)):
         assert copies_kept(net, runs) <= most
         back(amp, net.weight.sum(), optimizer)
 

@@ -14,7 +14,6 @@ from typing import Any, Container, Iterable, Iterator
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn import Parameter
 
 from ...patching import Function, Patches
 from ...rules import Policy, Rule
@@ -25,16 +24,12 @@ from ..base.compat import (
     TORCH,
     autocast_dtype,
     autocast_enabled,
-    is_capturing,
-    is_compiling,
 )
 from ..base.containers import has_sparse
 from ..base.imitation import lookup, replace
 from ..base.state import Region, current, thread
 from . import regions, rnn, weight_cache
 from .policies import Call, policy_of
-
-_PLAIN = (Tensor, Parameter)
 
 
 def resolve(root: object, dotted: str) -> tuple[object, str]:
@@ -79,26 +74,27 @@ def share_weights(rules: Iterable[Rule]) -> None:
 
 @functools.lru_cache(maxsize=256)
 def _sharing(function: Function, weight_at: int | None) -> Function:
-    is_weight, may_repeat, is_grad_enabled = weight_cache.is_weight, weight_cache.may_repeat, torch.is_grad_enabled
+    may_repeat, is_traced = weight_cache.may_repeat, weight_cache.is_traced_by_dynamo
+    places = slice(None) if weight_at is None else slice(weight_at, weight_at + 1)
 
     def guard(*args: Any, **kwargs: Any) -> Any:
-        if is_grad_enabled() and not is_compiling():
-            for place in range(len(args)) if weight_at is None else (weight_at,) * (weight_at < len(args)):
-                arg = args[place]
-                if (is_weight(arg) if weight_at is None else type(arg) in _PLAIN) and may_repeat(arg):
-                    args = (*args[:place], arg if "out" in kwargs else _shared(arg), *args[place + 1 :])
+        if torch.is_grad_enabled() and not is_traced():
+            for weight in args[places]:
+                if may_repeat(weight) and "out" not in kwargs:
+                    args = _with_shared(args, weight)
         return function(*args, **kwargs)
 
     return guard
 
 
-def _shared(weight: Tensor) -> Tensor:
-    """The weight as autocast would cast it now."""
+def _with_shared(args: tuple[Any, ...], weight: Tensor) -> tuple[Any, ...]:
+    """The arguments, with this weight as autocast would cast it now."""
     device = "cuda" if weight.is_cuda else weight.device.type
     if weight.dtype is torch.float32 and device in current.level.autocast and autocast_enabled(device):
-        if weight.dim() > 1 and weight.layout is torch.strided and not is_capturing():
-            return weight_cache.cast_into_shared_memory(weight, autocast_dtype(device), (weight,))
-    return weight
+        if weight.dim() > 1 and weight.layout is torch.strided:
+            copy = weight_cache.cast_into_shared_memory(weight, autocast_dtype(device))
+            return tuple([copy if arg is weight else arg for arg in args])
+    return args
 
 
 def guarded(rule: Rule, name: str, function: Function) -> Function:

@@ -25,8 +25,7 @@ def cast_arguments(rule: Rule, args: Args, dtype: torch.dtype) -> list[object]:
     def cast(tensor: Tensor) -> Tensor:
         if tensor.dtype is dtype or tensor.dtype not in FLOATS:
             return tensor
-        shares = current.level.is_o1 and weight_cache.is_weight(tensor)
-        return weight_cache.cast_cached(tensor, dtype) if shares else weight_cache.convert(tensor, dtype)
+        return weight_cache.cast_cached(tensor, dtype) if current.level.is_o1 else tensor.to(dtype)
 
     flat_at = None if rule.is_cell else weights_index(rule, args)
     return [cast_flat(arg, dtype) if i == flat_at else map_arguments(cast, arg) for i, arg in enumerate(args)]

@@ -6,8 +6,7 @@ through `.data` leaves no trace, so a shared copy saves memory alone: it is fill
 
 from __future__ import annotations
 
-import weakref
-from typing import Any, Sequence
+from typing import Any, Callable, NamedTuple, Sequence
 
 import torch
 from torch import Tensor
@@ -17,23 +16,40 @@ from torch.nn import Parameter
 from ..base.compat import TORCH, is_capturing
 from ..base.state import current
 
-_HALF, _FLOAT32, _PLAIN = torch.float16, torch.float32, (Tensor, Parameter)
+_HALF, _FLOAT32, _CAN_SHARE = torch.float16, torch.float32, TORCH >= (2, 3)
+# This is much cheaper than `is_compiling`. Where torch lacks it, `bool` stands in, since it answers False.
+is_traced_by_dynamo: Callable[[], bool] = getattr(getattr(torch, "compiler", None), "is_dynamo_compiling", bool)
+# A script may go on making new weights, or never end a pass, so a table with this many entries starts again.
+_MOST_ENTRIES = 2**16
+# A GAN's critic runs this often: on real samples, on false ones, and for its penalty.
+_FEW_USES = 3
+
+
+class _Memory(NamedTuple):
+    """Where a weight's copy lies. Only the graphs that use the copy keep it alive."""
+
+    # While this weak reference lasts, no other storage gets the address by which the entry is found.
+    source: Any
+    version: object
+    copy: Any
+    stride: tuple[int, ...]
+    # This has the copy's dtype and device.
+    empty: Tensor
+
+
+_memory: dict[object, _Memory] = {}
 # These are the apex engine's casts of parameters. An entry holds its weight, so that the id stays unique.
 _casts: dict[int, tuple[Tensor, int, Tensor]] = {}
-# By a weight's storage and its place there, this has its version and its copy's memory. Only graphs keep that alive.
-_memory: weakref.WeakKeyDictionary[object, dict[object, tuple[object, Any]]] = weakref.WeakKeyDictionary()
 # By a weight's id, these count its uses in this pass, and in the last pass that used it.
 _uses: dict[int, int] = {}
 _last_uses: dict[int, int] = {}
-# Computed weights have new ids in each pass, so the counts are dropped when there are this many.
-_MOST_COUNTED = 2**16
 
 
 def clear() -> None:
     """End a pass."""
     _casts.clear()
     _memory.clear()
-    if len(_last_uses) > _MOST_COUNTED:
+    if len(_last_uses) > _MOST_ENTRIES:
         _last_uses.clear()
     _last_uses.update(_uses)
     _uses.clear()
@@ -43,55 +59,61 @@ def is_usable() -> bool:
     return torch.is_grad_enabled() and not is_capturing()
 
 
-def is_weight(value: object) -> bool:
-    """Whether this is a parameter, or a view of one such as `weight.t()`."""
-    kind = type(value)
-    return kind is Parameter or (kind is Tensor and type(value._base) is Parameter)  # type: ignore[attr-defined]
+def may_repeat(value: Any) -> bool:
+    """Count a use with grad on, if this is a parameter or a view of one, and say whether to share its copy.
 
-
-def may_repeat(weight: Tensor) -> bool:
-    """Count a use. A weight that ran once in its last pass is spared the cost of sharing, until it runs twice."""
-    key = id(weight if weight._base is None else weight._base)
+    Sharing costs the host as much as the layer does. A weight is spared that for as many uses as it had in its last
+    pass, if those were few.
+    """
+    if type(value) is Tensor:
+        value = value._base
+    if type(value) is not Parameter:
+        return False
+    key = id(value)
     uses = _uses[key] = _uses.get(key, 0) + 1
-    return uses != 1 or _last_uses.get(key) != 1
+    return not uses <= _last_uses.get(key, 0) <= _FEW_USES and not is_capturing()
 
 
-def cast_cached(weight: Tensor, dtype: torch.dtype) -> Tensor:
-    """Cast a weight in the way of the level's engine."""
-    if type(weight) is Parameter and not current.level.autocast and is_usable():
-        return cast_weight(weight, dtype)
-    # Autograd does not keep a bias.
-    return cast_shared(weight, dtype) if weight.dim() > 1 else convert(weight, dtype)
+def cast_cached(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Cast what may be a weight, in the way of the level's engine."""
+    if type(tensor) is Parameter and not current.level.autocast and is_usable():
+        return cast_weight(tensor, dtype)
+    return cast_shared(tensor, dtype)
 
 
 def cast_shared(value: Tensor, dtype: torch.dtype, weights: Sequence[Tensor] = ()) -> Tensor:
-    """Cast a weight, or a `value` that was put together from the `weights` of one buffer."""
-    weights = weights or (value,)
-    if TORCH >= (2, 3) and is_usable() and type(value) in _PLAIN and may_repeat(weights[0]):
+    """Cast what may be a weight, or a `value` that was put together from the `weights` of one buffer."""
+    first = weights[0] if weights else value
+    # Autograd does not keep a bias.
+    if _CAN_SHARE and torch.is_grad_enabled() and not is_traced_by_dynamo() and may_repeat(first) and first.dim() > 1:
         return cast_into_shared_memory(value, dtype, weights)
     return convert(value, dtype)
 
 
-def cast_into_shared_memory(value: Tensor, dtype: torch.dtype, weights: Sequence[Tensor]) -> Tensor:
+def cast_into_shared_memory(value: Tensor, dtype: torch.dtype, weights: Sequence[Tensor] = ()) -> Tensor:
     """`cast_shared`, for a caller that has already seen to its conditions.
 
     Each use gets a tensor and a node of its own, so the gradients of all uses are summed in fp32.
     """
-    first = weights[0]
+    first = weights[0] if weights else value
     is_ordinary = first.layout is torch.strided and not (first.is_nested or first.is_inference())
     # A dispatch mode may trace these ops, or expect to see the same ones again in a recomputation.
     if value.dtype is not _FLOAT32 or not is_ordinary or torch._C._len_torch_dispatch_stack():
         return convert(value, dtype)
-    copies = _memory.setdefault(first.untyped_storage(), {})
-    place = first.storage_offset(), value.shape, value.stride(), dtype
-    version = [weight._version for weight in weights]
-    seen, found = copies.get(place, (None, None))
-    storage = torch.UntypedStorage._new_with_weak_ptr(found[0].cdata) if seen == version else None
-    # A library that offloads saved tensors may have emptied the storage.
-    if storage is not None and storage.nbytes():
-        return value.new_empty(0, dtype=dtype).set_(storage, 0, value.shape, found[1]).copy_(value)
+    source, shape = first.untyped_storage(), value.shape
+    place = source._cdata, first.storage_offset(), shape, value.stride(), dtype
+    version = [weight._version for weight in weights] if weights else first._version
+    found = _memory.get(place)
+    if found is not None and found.version == version:
+        storage = torch.UntypedStorage._new_with_weak_ptr(found.copy.cdata)
+        # A library that offloads saved tensors may have emptied the storage.
+        if storage is not None and storage.nbytes():
+            return found.empty.data.set_(storage, 0, shape, found.stride).copy_(value)
     copy = convert(value, dtype)
-    copies[place] = version, (reductions.StorageWeakRef(copy.untyped_storage()), copy.stride())
+    if len(_memory) > _MOST_ENTRIES:
+        _memory.clear()
+    weak = reductions.StorageWeakRef
+    _memory[place] = _Memory(weak(source), version, weak(copy.untyped_storage()), copy.stride(), copy.new_empty(0))
     return copy
 
 

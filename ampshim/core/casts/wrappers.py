@@ -17,7 +17,7 @@ from ..base.state import Region, Rescue, current, thread
 from .policies import Call, asks_for_dtype, policy_of
 from .policies.constants import with_fitted_mask
 from .regions import uncast
-from .weight_cache import cast_cached, cast_weight, convert, is_usable, is_weight
+from .weight_cache import cast_cached, cast_weight, convert, is_usable
 
 _NORMAL, _FLOAT32 = Region.NORMAL, torch.float32
 _PROMOTE = policy_of(Rule("", Policy.PROMOTE, "", ()))
@@ -45,7 +45,7 @@ def to_dtype(
         if isinstance(value, Tensor):
             source = value.dtype
             if source is not target and source in sources and (value.is_cuda or current.level.casts_cpu):
-                return cast_cached(value, target) if not widens and is_weight(value) else convert(value, target)
+                return convert(value, target) if widens else cast_cached(value, target)
         elif type(value) in (list, tuple):
             return type(value)([cast(item, target) for item in value])
         return value

@@ -29,16 +29,16 @@ class Sum(Promote):
         if len(args) != 2:
             return False
         first, other = args
-        if isinstance(other, _NUMBERS):
-            return other != 0 and not FP16_LEAST <= abs(other) <= FP16_MAX
-        return isinstance(other, Tensor) and isinstance(first, Tensor) and other.dtype is not first.dtype
+        if not isinstance(first, Tensor) or first.dtype not in NARROW:
+            return False
+        if isinstance(other, Tensor):
+            return other.dtype is not first.dtype and not (self.rule.never_in_place and other.dim())
+        return isinstance(other, _NUMBERS) and other != 0 and not FP16_LEAST <= abs(other) <= FP16_MAX
 
     def apply(self, call: Call) -> Any:
         if not self.may_act(call.args, call.kwargs) or call.kwargs.get("alpha", 1) != 1:
             return call.run()
         first, other = call.args
-        if not isinstance(first, Tensor) or first.dtype not in NARROW:
-            return call.run()
         if constants.vanishes(other, first.dtype):
             return constants.widen_or_tell(call)
         sign = -1 if self.rule.subtracts else 1

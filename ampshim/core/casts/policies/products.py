@@ -62,7 +62,7 @@ class Product(Promote):
         cast = caster(target)
 
         def cast_or_share(tensor: Tensor) -> Tensor:
-            shares = target in NARROW and tensor.dtype is torch.float32 and weight_cache.is_weight(tensor)
+            shares = target in NARROW and tensor.dtype is torch.float32
             return weight_cache.cast_shared(tensor, target) if shares else cast(tensor)
 
         return call.run(cast_or_share if call.o1_dtype else cast)

@@ -54,7 +54,8 @@ class Fill(Promote):
             if isinstance(arg, (int, float)):
                 size = abs(arg)
                 if size > FP16_MAX or 0 < size < FP16_LEAST or (0.99 < size < 1.01 and size != 1):
-                    return True
+                    # Most such calls are in fp32. The first argument says so, unless it is a condition or a size.
+                    return self.rule.cpu_lacks or bool(kwargs.get("dtype")) or not (args and _is_fp32(args[0]))
         return self.rule.cpu_lacks or (self.rule.constant_may_be_tensor and super().may_act(args, kwargs))
 
     def apply(self, call: Call) -> Any:
@@ -66,6 +67,10 @@ class Fill(Promote):
         values = (*call.args, *call.kwargs.values())
         lacks = self.rule.cpu_lacks and any(isinstance(arg, str) and arg != "constant" for arg in values)
         return super().apply(call) if lacks else call.run()
+
+
+def _is_fp32(value: object) -> bool:
+    return isinstance(value, Tensor) and value.dtype is torch.float32
 
 
 def _fit_constants(rule: Rule, call: Call, *, to_first: bool) -> bool:
