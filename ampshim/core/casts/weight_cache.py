@@ -49,9 +49,10 @@ def clear() -> None:
     """End a pass."""
     _casts.clear()
     _memory.clear()
-    if len(_last_uses) > _MOST_ENTRIES:
-        _last_uses.clear()
     _last_uses.update(_uses)
+    # A new level's weights may have the ids of an earlier one's.
+    if current.level.patches.claim("counts of weights' uses") or len(_last_uses) > _MOST_ENTRIES:
+        _last_uses.clear()
     _uses.clear()
 
 
