@@ -133,7 +133,7 @@ def apexs_ddp_takes_what_torchs_does_not(amp):
             model.disable_allreduce()
             back(amp, model(batch(dist.get_rank())).mean(), optimizer)
             model.enable_allreduce()
-            output = model(batch(2 + step + dist.get_rank()))
+            output = model(batch(2 + turn + dist.get_rank()))
             for power in (1, 2):
                 with amp.scale_loss(output.pow(power).mean(), optimizer) as scaled:
                     scaled.backward(retain_graph=True)
@@ -190,7 +190,7 @@ def bfloat16_gradients_are_reduced(amp, wrapper):
         for turn in range(3):
             optimizer.zero_grad()
             back(amp, model(batch(turn + dist.get_rank())).sum() * (1 + dist.get_rank()), optimizer)
-            assert close(list(amp.master_params(optimizer))[-1].grad, 6), (options, step)
+            assert close(list(amp.master_params(optimizer))[-1].grad, 6), (options, turn)
             optimizer.step()
             assert same_on_all_ranks(flat(amp.master_params(optimizer)))
 
