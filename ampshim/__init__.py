@@ -29,7 +29,7 @@ __all__ = ["Status", "explain", "fp32", "install", "status", "uninstall"]
 def fp32(*unwanted: object, **more: object) -> Fp32:
     """A context manager and decorator inside which matmuls, convolutions and RNNs compute in fp32.
 
-    It takes no arguments. It holds at every opt level and with 16-bit weights too, for the calling thread.
+    It takes no arguments. It holds at every opt level and with 16-bit weights too, for the calling thread or task.
     """
     if unwanted or more:
         raise TypeError("ampshim.fp32 takes no arguments. Write `with ampshim.fp32():`, or `@ampshim.fp32()`.")

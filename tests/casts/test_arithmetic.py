@@ -236,3 +236,40 @@ def test_lists_of_an_average_and_of_16_bit_weights_mix(amp, level):
     assert close(averages[0], 1 + 2.0**-11) and close(averages[1], 1 + 2.0**-11) and averages[2].dtype == torch.half
     torch._foreach_lerp_(averages, weights, [ones().half()] * 3)
     assert all(close(each, 3) for each in averages)
+
+
+@levels("O2", "O3")
+def test_an_fp32_average_follows_a_16_bit_model(amp, level):
+    from torch.optim import swa_utils
+
+    net = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))
+    average = swa_utils.AveragedModel(net, multi_avg_fn=swa_utils.get_ema_multi_avg_fn(1 - 2.0**-14))
+    net, _ = initialize(amp, level, net)
+    for value in (1, 2):
+        for weight in net.parameters():
+            nn.init.constant_(weight, value)
+        average.update_parameters(net)
+    assert all(close(weight, 1 + 2.0**-14) for weight in average.parameters())
+
+
+@builtin_only
+def test_an_observers_average_does_not_stall_at_o2(amp):
+    from torch.ao.quantization import FakeQuantize
+
+    net, _ = initialize(amp, "O2", nn.ModuleList([nn.Linear(4, 4), FakeQuantize()]))
+    for top in (1, 1 + 2.0**-5):
+        net[1](torch.tensor([0, top]).half())
+    assert close(net[1].activation_post_process.max_val, 1 + 0.01 * 2.0**-5, 1e-6)
+
+
+def test_a_real_value_that_a_large_factor_overflows_is_not_passed_off_as_a_mask(amp):
+    initialize(amp, "O2")
+    assert (torch.tensor([0.0, 1.0, 3.0]).half() * -1e9).tolist() == [0, -49152, -float("inf")]
+
+
+@builtin_only
+@pytest.mark.skipif(hasattr(getattr(torch, "library", None), "get_kernel"), reason="the rules hold under vmap here")
+def test_vmap_without_the_rules_is_told_of(amp):
+    initialize(amp, "O1")
+    with pytest.warns(UserWarning, match="do not hold under vmap"):
+        torch.vmap(torch.dot)(ones(), ones())

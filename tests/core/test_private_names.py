@@ -35,11 +35,11 @@ PRIVATE = """
     torch._C._dispatch_tls_is_dispatch_key_excluded torch._C._dispatch_tls_is_dispatch_key_included
     torch._C._dispatch_tls_set_dispatch_key_excluded torch._C._dispatch_tls_set_dispatch_key_included
     torch._C._storage_Use_Count torch.optim.optimizer:_global_optimizer_post_hooks
+    torch._C._len_torch_dispatch_stack torch.UntypedStorage._cdata torch.UntypedStorage._new_with_weak_ptr
 """.split()
 ON_INSTANCES = {
     "_buffers _flat_weights _parameters _state_dict_hooks": lambda: torch.nn.GRU(1, 1),
     "_enabled": lambda: torch.autocast("cpu"),
-    "_cdata": lambda: torch.ones(1).untyped_storage(),
     "_optimizer_step_post_hooks _optimizer_step_pre_hooks": lambda: torch.optim.SGD([torch.ones(1)], 0.1),
     "_schema": lambda: torch.ops.aten.mm.default,
     "_c": lambda: torch.jit.script(torch.nn.ReLU()),

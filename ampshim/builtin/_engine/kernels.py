@@ -12,12 +12,13 @@ from typing import Any, Iterator
 import torch
 from torch._ops import OpOverload
 
-from ...core.base.compat import AUTOCAST_KEYS, RULES, autocast_dtype, autocast_enabled, autocast_off
+from ...core.base.compat import AUTOCAST_KEYS, RULES, autocast_dtype, autocast_enabled, autocast_off, is_compiling
 from ...core.base.containers import tensors_in
+from ...core.base.messages import warn_once
 from ...core.base.state import current
 from ...core.casts import guards
 from ...core.casts.policies import Call, policy_of
-from ...patching import Function, Patches
+from ...patching import Args, Function, Kwargs, Patches
 from ...rules import BACKEND_PREFIXES, Policy, Rule
 
 _TRANSFORMS = "FuncTorchDynamicLayerFrontMode"
@@ -57,6 +58,15 @@ def _install_above_transforms(library: torch.library.Library, in_force: set[str]
         if rule.name in in_force and not rule.in_python and name not in _native_kernels(_TRANSFORMS):
             kernel = _transform_kernel(rule, op, torch.library.get_kernel(op, _TRANSFORMS))
             library.impl(name, kernel, _TRANSFORMS, with_keyset=True)
+
+
+def tell_of_vmap(call: Function, _: None, args: Args, kwargs: Kwargs) -> object:
+    if not is_compiling() and any(map(autocast_enabled, current.level.autocast)):
+        warn_once(
+            "before torch 2.9, O1's rules do not hold under vmap, so an op that needs fp32 may run in 16 bits. "
+            "Call vmap inside amp.disable_casts(), or upgrade torch."
+        )
+    return call(*args, **kwargs)
 
 
 def _transform_kernel(rule: Rule, op: OpOverload, below: Any) -> Function:

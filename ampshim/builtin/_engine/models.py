@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Sequence
 
 import torch
+from torch.ao.quantization import FakeQuantizeBase, ObserverBase
 from torch.nn import Module
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
@@ -13,6 +14,9 @@ from ...core import state_dicts
 from ...core.base.compat import NARROW, is_lazy
 from ...core.copies import masters
 from ...core.torch_patches.applying import When, apply
+
+# The moving averages of quantization's observers would stall in 16 bits, as a batch norm's would.
+_KEEP_FP32 = (_BatchNorm, FakeQuantizeBase, ObserverBase)
 
 
 def check(models: Sequence[Module], dtype: torch.dtype | None, *, allow_narrow: bool) -> None:
@@ -45,7 +49,7 @@ def cast(model: Module, dtype: torch.dtype, *, keep_batchnorm: bool) -> None:
         getattr(model, method)()
         return
     for module in model.modules():
-        cast_own(module, torch.float32 if isinstance(module, _BatchNorm) else dtype)
+        cast_own(module, torch.float32 if isinstance(module, _KEEP_FP32) else dtype)
 
 
 def cast_own(module: Module, dtype: torch.dtype) -> None:

@@ -72,8 +72,8 @@ class Scale(Promote):
         wide = first.float() * factor
         if constants.may_widen(call):
             return wide
-        overflows = (wide.abs() > constants.largest(first.dtype)) & (first.abs() != math.inf)
-        fitted = torch.where(overflows, wide.detach().sign() * constants.mask_value(first.dtype), wide)
+        # A mask holds zeros and ones. The overflow of any other value is real, and must be seen.
+        fitted = torch.where(first.abs() == 1, wide.detach().sign() * constants.mask_value(first.dtype), wide)
         return first.copy_(fitted) if call.in_place else fitted.to(first.dtype)
 
 
