@@ -15,9 +15,9 @@ from ..core.base.options import checked
 from ..core.base.protocols import Options
 from ..core.base.state import Level, current, installation
 from ..core.casts import buffers
+from ..core.copies import refusals
 from ..core.forward import own_forward
 from ..core.torch_patches.applying import When, apply, in_force, start_level, stop_level
-from ..core.training import refusals
 from ..core.training.attaching import as_list, attach_all
 from ..patching import Args, Function, Kwargs, Patches
 from . import cast_lists, model, optimizer, registration

@@ -140,10 +140,11 @@ def test_a_plain_backward_onto_scaled_gradients_is_told_of(amp, level, where):
 
 
 @SCALED
-def test_a_loss_made_from_the_scaled_one_is_not_warned_of(amp, level):
+def test_a_loss_made_from_the_scaled_one_or_by_an_inner_block_is_not_warned_of(amp, level):
     net, optimizer = initialize(amp, level, constant())
     with amp.scale_loss(total(net), optimizer) as scaled:
-        (scaled / 2).backward()
+        (scaled / 4).backward()
+        back(amp, total(net, 0.25), optimizer)
     optimizer.step()
     assert close(net.weight, 0.4, 1e-3)
 

@@ -14,9 +14,10 @@ from ...core.base.options import checked
 from ...core.base.protocols import Optimizer, Optimizers, State
 from ...core.base.state import current, installation
 from ...core.casts import buffers
+from ...core.copies import refusals
 from ...core.forward import cast_forward, own_forward
 from ...core.torch_patches.applying import When, apply, start_level, stop_level
-from ...core.training import attaching, refusals, scalers
+from ...core.training import attaching, scalers
 from .._engine import levels, registries
 from .._engine import models as weights
 from ._amp_state import AmpState, _amp_state

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...core.base.protocols import Closure, Optimizer, State
 from ...core.torch_patches.applying import When, apply
-from ...core.training import accumulation, attaching, ranks, scalers
+from ...core.training import accumulation, attaching, ranks, scalers, scaling
 from ...core.training.cycle import SCALED_PHASES, Cycle, Verdict
 from .._engine.optimizer_wrapper import OptimizerWrapper
 from ..amp.scaler import LossScaler
@@ -74,8 +74,7 @@ class FP16_Optimizer(OptimizerWrapper):
         scaler = scalers.HostScaler(self.loss_scaler, 0)
         Cycle.open([self._cycle], scaler, self.loss_scale, delayed=not update_master_grads)
         try:
-            self._cycle.scaled_loss = loss.float() * self.loss_scale
-            self._cycle.scaled_loss.backward(retain_graph=retain_graph)
+            scaling.scaled_for([self._cycle], loss, self.loss_scale).backward(retain_graph=retain_graph)
         finally:
             self._cycle.close()
         if update_master_grads and ranks.is_reduced([self._weights]):

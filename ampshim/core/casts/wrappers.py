@@ -53,10 +53,7 @@ def to_dtype(
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         target, region = current.level.dtype, thread.region
         if target is None or not live or not (region is _NORMAL or (widens and region is Region.FP32)):
-            if thread.rescue is not None and live and region is Region.UNCAST:
-                policy = _FLOAT if widens and thread.rescue is Rescue.WIDENING else _PROMOTE
-                return policy.apply(Call(function, args, kwargs, _FLOAT32))
-            return function(*args, **kwargs)
+            return _rescued(function, widens, args, kwargs) if thread.rescue and live else function(*args, **kwargs)
         target = dtype or target
         if torch_op and widens and asks_for_dtype(args, kwargs) and kwargs.get("out") is None:
             return function(*args, **kwargs)
@@ -82,6 +79,13 @@ def to_dtype(
     # Undo empties this list if it cannot take the wrapper out, because another library has wrapped it.
     vars(wrapper)["live"] = live
     return wrapper
+
+
+def _rescued(function: Function, widens: bool, args: Args, kwargs: Kwargs) -> Any:
+    if thread.region is not Region.UNCAST:
+        return function(*args, **kwargs)
+    policy = _FLOAT if widens and thread.rescue is Rescue.WIDENING else _PROMOTE
+    return policy.apply(Call(function, args, kwargs, _FLOAT32))
 
 
 def to_widest(function: Function, *, in_place: bool = False) -> Function:

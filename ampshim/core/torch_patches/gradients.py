@@ -83,15 +83,15 @@ def backward(call: Function, _: None, args: Args, kwargs: Kwargs) -> object:
     roots = args[0] if args else kwargs.get("tensors")
     cycles = [] if _calls else all_cycles()
     for cycle in cycles:
-        if cycle.scaled_loss is roots:
+        if id(roots) in map(id, cycle.scaled_losses):
             return _counted(call, args, kwargs)
     cycles = [cycle for cycle in cycles if cycle.is_scaled]
     if not cycles or in_backward():
         return _counted(call, args, kwargs)
     params = [param for cycle in cycles for param in cycle.weights.in_model()]
-    marks, losses = auditing.marks_of(params), [cycle.scaled_loss for cycle in cycles]
+    marks, losses = auditing.marks_of(params), [loss for cycle in cycles for loss in cycle.scaled_losses]
     reached: list[Tensor] = []
-    hooks = [loss.register_hook(reached.append) for loss in losses if loss is not None and loss.requires_grad]
+    hooks = [loss.register_hook(reached.append) for loss in losses if loss.requires_grad]
     try:
         result = _counted(call, args, kwargs)
     finally:

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from ..base.compat import NARROW
 from ..base.protocols import Optimizer, Optimizers, Options
-from ..copies import masters
-from . import methods, refusals
+from ..copies import masters, refusals
+from . import methods
 from .cycle import Cycle
 from .stash import Stash
 from .weights import Weights

@@ -65,8 +65,8 @@ class Cycle:
         self._masters: Sequence[Master] = ()
         self._aside: accumulation.SetAside = []
         self.passes = 0
-        # This is the loss that the block under way has handed to the script.
-        self.scaled_loss: Tensor | None = None
+        # These are the losses that the block under way, and any inside it, have handed to the script.
+        self.scaled_losses: list[Tensor] = []
         _cycles.add(self)
 
     @property
@@ -126,7 +126,7 @@ class Cycle:
 
     def close(self) -> None:
         """The pass has ended. If a step ran inside it, its gradients are already used up."""
-        self.scaled_loss, self.weights.mirror.had_chance = None, True
+        self.scaled_losses, self.weights.mirror.had_chance = [], True
         if self.phase is Phase.IN_BLOCK:
             self.phase = Phase.SCALED
 

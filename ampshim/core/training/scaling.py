@@ -95,7 +95,7 @@ def _block(
         yield loss.float()
         return
     if Phase.IN_BLOCK in [cycle.phase for cycle in cycles]:
-        yield _scaled(loss.float(), _enclosing_scale(cycles))
+        yield scaled_for(cycles, loss, _enclosing_scale(cycles))
         return
     scaler: Scaler = host
     others = Cycle.outside(cycles)
@@ -107,10 +107,7 @@ def _block(
     onlookers = [_Onlooker(cycle) for cycle in others if isinstance(scale, Tensor) or scale != 1]
     try:
         try:
-            scaled = _scaled(loss.float(), scale)
-            for cycle in cycles:
-                cycle.scaled_loss = scaled
-            yield scaled
+            yield scaled_for(cycles, loss, scale)
         finally:
             for cycle in cycles:
                 cycle.close()
@@ -179,7 +176,12 @@ def _enclosing_scale(cycles: list[Cycle]) -> Scale:
     return scale
 
 
-def _scaled(loss: Tensor, scale: Scale) -> Tensor:
+def scaled_for(cycles: list[Cycle], loss: Tensor, scale: Scale) -> Tensor:
+    scaled = loss.float()
     if isinstance(scale, Tensor):
-        return loss * scale
-    return loss if scale == 1 else loss * (unscaling.constant(scale, loss.device) if type(loss) is Tensor else scale)
+        scaled = scaled * scale
+    elif scale != 1:
+        scaled = scaled * (unscaling.constant(scale, loss.device) if type(loss) is Tensor else scale)
+    for cycle in cycles:
+        cycle.scaled_losses.append(scaled)
+    return scaled

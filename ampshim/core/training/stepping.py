@@ -12,8 +12,7 @@ from ..base.messages import say
 from ..base.protocols import Closure, Optimizer
 from ..base.state import Region, current, thread
 from ..casts.regions import inside
-from ..copies import saved_copies
-from . import refusals
+from ..copies import refusals, saved_copies
 from .cycle import Cycle, Verdict
 from .weights import Weights
 

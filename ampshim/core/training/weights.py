@@ -10,9 +10,9 @@ from torch import Tensor
 from ..base.compat import NARROW, is_lazy
 from ..base.protocols import Optimizer
 from ..base.weak import WeakList
+from ..copies import refusals
 from ..copies.masters import Master, obtain
 from ..copies.mirror import Mirror
-from . import refusals
 
 
 class Weights:

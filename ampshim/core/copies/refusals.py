@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from ..base.protocols import Optimizer
-from ..copies.masters import Master
-from ..copies.records import any_true, bookkeeping, column_sums, has_moved
+from .masters import Master
+from .records import any_true, bookkeeping, column_sums, has_moved
 
 _CURE = "Use opt_level='O1', which has no master weights."
 
