@@ -160,6 +160,7 @@ def test_running_statistics_that_an_overflow_has_spoiled_are_named(amp, level, f
         amp.state_dict()
 
 
+@needs_torch(1, 13)
 @levels("O2", "O3")
 def test_running_statistics_that_were_spoiled_with_no_step_skipped_are_named_in_eval(amp, level):
     net, _ = initialize(amp, level, nn.Sequential(constant(1.0), nn.BatchNorm1d(4)))

@@ -54,6 +54,8 @@ def _through_fp32(name, function, mixes):
             return args[0].copy_(result)
         if len(dtypes) > 1 and name != "batch_norm":
             return result
+        if kwargs.get("dtype") == torch.float:
+            return result
         return _each(result, lambda t: _TO(t, torch.half) if t.dtype == torch.float else t)
 
     kernel.__name__ = name

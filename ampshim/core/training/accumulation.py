@@ -90,8 +90,9 @@ def prepare_masters(masters: Sequence[Master], carried: Scale | None, scale: Sca
         grad = master.param.grad
         if not master.has_new_grad or grad is None:
             master.value.grad = None
-        # Zeros stay, as in fp32, so that a weight which the pass misses still has a gradient.
-        if grad is not None and not (master.zeroed and is_as_marked(grad, master.grad_mark)):
+        master.zeroed = master.zeroed and grad is not None and is_as_marked(grad, master.grad_mark)
+        # Dense zeros are made again if the pass misses the weight. Sparse ones cost nothing, and stay.
+        if grad is not None and not (master.zeroed and grad.is_sparse):
             master.param.grad = None
 
 
@@ -101,6 +102,8 @@ def add_to_masters(masters: Sequence[Master], scale: Scale, check: OverflowCheck
     device = None
     for master in masters:
         grad = master.param.grad
+        if grad is None and master.zeroed:
+            master.param.grad = grad = torch.zeros_like(master.param.data)
         if grad is None:
             # This pass missed the weight. With no gradient there, `drop_discarded` would drop the master's.
             if master.has_new_grad and master.value.grad is not None:
