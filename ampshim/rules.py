@@ -82,6 +82,8 @@ class Rule:
     mask_at: int | None = None
     # The op's constants are bounds, which may be there to keep a value away from 0 or 1.
     takes_bounds: bool = False
+    # torch's own Python functions, such as `normalize`, put a floor under a norm with this op. Any tiny number serves.
+    floors_norms: bool = False
     # The op uses this eps, unless it is given another at the place `eps_at` or by keyword.
     eps: float | None = None
     eps_at: int | None = None
@@ -150,11 +152,13 @@ _APEX = [
     *_rules(Policy.ALWAYS_FLOAT, _NO_KERNEL, "ctc_loss", added=False),
     *_rules(Policy.PROMOTE, _MIXED, "bilinear cross dot", added=False),
     *_rules(Policy.NATIVE, "torch promotes mixed operands by itself.", """
-        addcdiv addcmul atan2 cat div eq equal ge gt le lt ne stack __div__ __eq__ __ge__ __gt__ __idiv__
+        add addcdiv addcmul atan2 cat div eq equal ge gt le lt mul ne stack __div__ __eq__ __ge__ __gt__ __idiv__
         __itruediv__ __le__ __lt__ __ne__ __rdiv__ __rtruediv__ __truediv__""", added=False),
-    *_rules(Policy.SUM, _SUM, "add __add__ __iadd__ __isub__ __radd__ __rsub__ __sub__", added=False, in_python=True),
+    # Only the operators have guards. torch reports `a + b` to subclasses, modes and torch.compile as `Tensor.add`,
+    # which they must find to be torch's own.
+    *_rules(Policy.SUM, _SUM, "__add__ __iadd__ __isub__ __radd__ __rsub__ __sub__", added=False, in_python=True),
     *_rules(Policy.SCALE, "A mask that is multiplied by -1e9 would overflow fp16.",
-            "mul __imul__ __mul__ __rmul__", added=False, in_python=True),
+            "__imul__ __mul__ __rmul__", added=False, in_python=True),
 ]
 
 _ADDED = [
@@ -219,7 +223,6 @@ _ADDED = [
         allclose cartesian_prod embedding_bag heaviside isclose lerp meshgrid vdot linalg.cross linalg.vecdot
         _weight_norm"""),
     *_rules(Policy.PAIRWISE, _MIXED, "_foreach_lerp", in_python=True),
-    *_rules(Policy.SUM, _SUM, "sub", in_python=True),
     *_rules(Policy.ALWAYS_FLOAT, _NO_KERNEL, """
         _fake_quantize_learnable_per_channel_affine _fake_quantize_learnable_per_tensor_affine
         quantize_per_channel quantize_per_tensor quantize_per_tensor_dynamic"""),
@@ -258,12 +261,11 @@ _QUIRKS: dict[str, dict[str, Any]] = {
     "__setitem__": {"in_place": True, "constants_from": 2, "mask_at": 2},
     "__ipow__ __iadd__ __imul__": {"in_place": True},
     "__isub__": {"in_place": True, "subtracts": True},
-    "sub": {"subtracts": True},
     "__sub__": {"subtracts": True, "never_in_place": True},
     "__add__ __radd__ __rsub__": {"never_in_place": True},
     "baddbmm": {"mask_at": 0, "autocast_differs": True},
-    "clamp clamp_max clamp_min clip hardtanh": {"takes_bounds": True},
-    "normalize": {"eps": 1e-12, "eps_at": 3, "eps_is_floor_since": (1, 1)},
+    "clamp clamp_max clip hardtanh": {"takes_bounds": True},
+    "clamp_min": {"takes_bounds": True, "floors_norms": True},
     "cosine_similarity": {"eps": 1e-8, "eps_at": 3, "eps_is_floor_since": (1, 13)},
     "cosine_embedding_loss": {"eps": 1e-12},
     "poisson_nll_loss": {"eps": 1e-8, "eps_at": 4},

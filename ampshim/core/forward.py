@@ -88,7 +88,7 @@ class CastForward:
             kwargs = kwargs and {name: _cast_input(inputs, arg, copies) for name, arg in kwargs.items()}
         result = type(module).forward(module, *args, **kwargs) if self.inner is None else self.inner(*args, **kwargs)
         for copied in copies:
-            copied.write_back(functools.partial(_widen, self.outputs or torch.float32))
+            copied.write_back(functools.partial(_widen, self.outputs or torch.float32), result)
         if self.outputs is None:
             return result
         if type(result) is Tensor:
@@ -132,8 +132,9 @@ def _batch_to(dtype: torch.dtype, batch: Any) -> object:
         result = batch.to(dtype)
     except (TypeError, AttributeError):
         names = list(inspect.signature(batch.to).parameters) if inspect.ismethod(batch.to) else []
+        has_changed = list(map(id, getattr(batch, "__dict__", {}).values())) != list(map(id, before))
         # The error stands, unless the dtype was mistaken for a device before the batch had changed.
-        if names[:1] != ["device"] or list(map(id, getattr(batch, "__dict__", {}).values())) != list(map(id, before)):
+        if has_changed or not (names and names[0].startswith("dev")):
             raise
         result = batch.to(dtype=dtype) if "dtype" in names else batch
     return batch if result is None else result

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import operator
+import pickle
 import warnings
 
 import pytest
@@ -40,16 +41,14 @@ def add_to_slice(scores, mask):
 MASKINGS = {
     "+=": lambda scores, hide: operator.iadd(scores, hide * -1e10),
     "-=": lambda scores, hide: operator.isub(scores, hide * 1e10),
-    "add_": lambda scores, hide: scores.add_(hide * -1e10),
-    "sub_": lambda scores, hide: scores.sub_(hide * 1e10),
-    "float64": lambda scores, hide: scores.add_(hide.double() * -1e10),
-    "lowest": lambda scores, hide: scores.add_(hide * torch.finfo(torch.float).min),
+    "float64": lambda scores, hide: operator.iadd(scores, hide.double() * -1e10),
+    "lowest": lambda scores, hide: operator.iadd(scores, hide * torch.finfo(torch.float).min),
     "slice": lambda scores, hide: add_to_slice(scores, hide * -1e10),
     "number": lambda scores, hide: torch.where(hide > 0, scores - 1e10, scores),
     "no dimensions": lambda scores, hide: torch.where(hide > 0, scores + torch.tensor(-1e10), scores),
     "product": lambda scores, hide: scores + hide.to(scores.dtype) * -1e10,
     "product taken away": lambda scores, hide: scores - 1e30 * hide.to(scores.dtype),
-    "product in place": lambda scores, hide: scores + hide.to(scores.dtype).mul_(-1e10),
+    "product in place": lambda scores, hide: scores + operator.imul(hide.to(scores.dtype), -1e10),
     "baddbmm": lambda scores, hide: torch.baddbmm(hide * -1e10, scores[None], torch.eye(3).to(scores)[None])[0],
 }
 
@@ -68,14 +67,14 @@ def test_a_row_that_is_masked_whole_stays_even(amp, level, masking):
 def test_the_lowest_fp32_number_masks_in_bf16(install, level):
     initialize(install(dtype="bfloat16"), level)
     scores, lowest = torch.zeros(2, 3).bfloat16(), torch.finfo(torch.float).min
-    assert (hidden().bfloat16() * lowest).isfinite().all() and scores.add_(hidden() * lowest).isfinite().all()
+    assert (hidden().bfloat16() * lowest).isfinite().all() and operator.iadd(scores, hidden() * lowest).isfinite().all()
 
 
 @MIXED
 def test_a_mask_leaves_room_for_low_scores_and_passes_gradients_on(amp, level):
     initialize(amp, level)
     bias = torch.tensor([2.0, -1e10], requires_grad=True)
-    scores = torch.full((2,), -100.0).half().add_(bias)
+    scores = operator.iadd(torch.full((2,), -100.0).half(), bias)
     assert scores.isfinite().all() and torch.autograd.grad(scores[0], bias)[0].tolist() == [1, 0]
 
 
@@ -83,7 +82,7 @@ def test_a_mask_leaves_room_for_low_scores_and_passes_gradients_on(amp, level):
 def test_what_is_no_mask_keeps_its_value_or_its_overflow(amp, level):
     initialize(amp, level)
     other = torch.tensor([-torch.inf, 1e10, -6e4, -7e4])
-    assert torch.zeros(4).half().add_(other).tolist() == [-torch.inf, torch.inf, -6e4, -torch.inf]
+    assert operator.iadd(torch.zeros(4).half(), other).half().tolist() == [-torch.inf, torch.inf, -6e4, -torch.inf]
     assert (ones().half() * 2.0**24).isinf().all() and (torch.tensor([torch.inf]).half() * -1e10).isinf().all()
     assert close(torch.tensor([2.0**-20]).half() * -(2.0**30), -1024)
 
@@ -120,7 +119,6 @@ def test_a_raised_eps_changes_no_other_bit(amp):
 WIDENED = {
     "+": lambda p: (p + 1e-8).log(),
     "reflected": lambda p: (1e-8 + p).log(),
-    "torch.add": lambda p: torch.add(p, 1e-8).log(),
     "-": lambda p: (-(-p - 1e-8)).log(),
     "clamp": lambda p: p.clamp(min=1e-12).log(),
     "clamp_min": lambda p: torch.clamp_min(p, 1e-12).log(),
@@ -130,7 +128,6 @@ WIDENED = {
     "gaussian loss": lambda p: F.gaussian_nll_loss(p, p, p, eps=1e-9),
 }
 NAMED = {
-    "add_": lambda p: p.add_(1e-8).log(),
     "+=": lambda p: operator.iadd(p, 1e-8).log(),
     "clamp_": lambda p: p.clamp_(min=1e-12).log(),
     "masked_fill": lambda p: p.masked_fill(p == 0, 1e-8).log(),
@@ -179,7 +176,7 @@ def test_masks_and_eps_need_no_graph_break(amp, level):
         scores = scores.clone()
         scores += hide * -1e10
         masked = scores.float() + hide.half() * -1e10
-        return masked.softmax(-1), F.normalize(hide.half() * 0), torch.add(hide.half(), 1e-8)
+        return masked.softmax(-1), F.normalize(hide.half() * 0), hide.half() + 1e-8
 
     torch._dynamo.reset()
     initialize(amp, level)
@@ -273,3 +270,56 @@ def test_vmap_without_the_rules_is_told_of(amp):
     initialize(amp, "O1")
     with pytest.warns(UserWarning, match="do not hold under vmap"):
         torch.vmap(torch.dot)(ones(), ones())
+
+
+@levels("O1", "O2")
+def test_a_scaled_gradient_is_not_taken_for_a_mask(amp, level):
+    class Widen(torch.autograd.Function):
+        @staticmethod
+        def forward(context, values):
+            return values.float()
+
+        @staticmethod
+        def backward(context, grad):
+            narrow = torch.zeros_like(grad, dtype=torch.half)
+            narrow += grad
+            return narrow
+
+    initialize(amp, level)
+    values = ones().half().requires_grad_()
+    assert torch.autograd.grad(Widen.apply(values).sum() * -1e6, values)[0].isinf().all()
+
+
+@pytest.mark.parametrize(("engine", "level"), [("builtin", "O1"), ("builtin", "O2"), ("apex", "O2")])
+def test_a_mode_finds_arithmetic_and_layers_in_its_tables(install, level):
+    early, seen = {torch.Tensor.add, torch.Tensor.add_, torch.Tensor.mul, torch.add, F.linear}, []
+
+    class Notes(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            seen.append(function)
+            return function(*args, **kwargs or {})
+
+    initialize(install(), level)
+    values = ones(4, 4)
+    with Notes():
+        F.linear(torch.add(operator.iadd(values + values * 2, 1), 1), values)
+    assert early <= set(seen) and (level == "O2" or F.linear in seen)
+
+
+@needs_torch(2, 5)
+@builtin_only
+@levels("O1", "O2")
+def test_arithmetic_compiles_whole_under_a_default_device(amp, level):
+    net, _ = initialize(amp, level)
+    with torch.device(net.weight.device):
+        compiled = torch.compile(lambda data: net(data + data) * 2 - 1, backend="eager", fullgraph=True)
+        assert close(compiled(ones()), net(2 * ones()) * 2 - 1)
+
+
+@builtin_only
+def test_ops_that_a_model_took_pickle_at_a_later_level(amp):
+    held = [F.normalize]
+    initialize(amp, "O1")
+    held += [torch.add, F.linear, torch.matmul]
+    initialize(amp, "O2")
+    assert len(pickle.loads(pickle.dumps(held))) == 4

@@ -478,3 +478,15 @@ def test_a_rule_holds_under_vmap(amp, function):
     batch = torch.full((3, 4, 4), 300.0)
     got, want = torch.vmap(function)(batch)[0], function(batch[0])
     assert got.dtype == want.dtype and close(got, want, 1e-5 * float(want.abs().max()))
+
+
+def test_a_probe_with_other_weights_does_not_reach_an_earlier_graph(amp):
+    net, optimizer = initialize(amp, "O1", nn.Linear(4, 4, bias=False))
+    nn.init.ones_(net.weight)
+    data = ones().requires_grad_()
+    loss = net(data).float().sum()
+    net.weight.data.add_(1)
+    net(data)
+    net.weight.data.sub_(1)
+    back(amp, loss, optimizer)
+    assert close(data.grad, 4 * 8)

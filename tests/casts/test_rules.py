@@ -24,7 +24,6 @@ REACHES = {
     "cpu lacks": (HALF,    FP32,      HALF,     FP32),
     "write":     (HALF,    HALF,      HALF,     HALF),
     "constant":  (HALF,    BOTH,      HALF,     BOTH),
-    "sum":       (HALF,    BOTH,      HALF,     BOTH),
 }
 # fmt: on
 # An added op that is not named here is "fp32 only".
@@ -46,7 +45,6 @@ FAMILIES = {
         scatter_add scatter_reduce __setitem__""",
     "constant": """clamp clamp_max clamp_min clip fill fill_diagonal full full_like hardtanh new_full pad pad_sequence
         threshold where""",
-    "sum": "sub",
     "quantization": "fake_quantize_per_channel_affine fused_moving_avg_obs_fake_quant",
     "statistics": "batch_norm instance_norm",
 }

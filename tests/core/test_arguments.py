@@ -160,7 +160,7 @@ def test_running_statistics_that_an_overflow_has_spoiled_are_named(amp, level, f
         amp.state_dict()
 
 
-@needs_torch(1, 13)
+@needs_torch(2, 3)
 @levels("O2", "O3")
 def test_running_statistics_that_were_spoiled_with_no_step_skipped_are_named_in_eval(amp, level):
     net, _ = initialize(amp, level, nn.Sequential(constant(1.0), nn.BatchNorm1d(4)))
@@ -211,3 +211,23 @@ def test_a_change_to_the_callers_own_tensor_in_a_dict_is_told_of_and_does_not_ro
     with told("only what it adds reaches the caller"):
         net(batch)
     assert batch["target"].tolist() == [2049]
+
+
+def test_an_insertion_leaves_the_callers_list_as_it_was(amp):
+    net, _ = initialize(amp, "O2", Runs(lambda layer, batch: batch.insert(0, None)))
+    batch = [ones(), ones()]
+    with told("only what it adds reaches the caller"):
+        net(batch)
+    assert len(batch) == 2
+
+
+@unwarned
+def test_a_dict_that_is_returned_or_only_read_gets_no_warning(amp):
+    class Lazy(collections.UserDict):
+        def __getitem__(self, key):
+            return super().__getitem__(key).clone()
+
+    net, _ = initialize(amp, "O2", Runs(lambda layer, batch: batch.update(x=layer(batch["x"])) or batch))
+    assert net({"x": ones()})["x"].dtype == torch.float
+    net.function = lambda layer, batch: layer(batch["x"])
+    assert net(Lazy(x=ones())).shape == (2, 4)

@@ -227,3 +227,33 @@ def test_a_shared_gradient_that_was_left_scaled_is_unscaled_once(amp, level, del
     for optimizer in optimizers:
         optimizer.step()
     assert close(trunk.weight, -0.3, 1e-3)
+
+
+@SCALED
+@pytest.mark.parametrize("trunk_has_optimizer", [False, True])
+def test_a_clip_over_weights_that_the_pass_left_scaled_is_told_of(amp, level, trunk_has_optimizer):
+    net = nn.Sequential(constant(), constant())
+    optimizers = [sgd(layer.parameters()) for layer in list(net)[not trunk_has_optimizer :]]
+    amp.initialize(net, optimizers, opt_level=level, loss_scale=1024.0, verbosity=0)
+    back(amp, total(net, 0.25), optimizers[-1])
+    with told("do not train"):
+        norm = clip_grad_norm_(net.parameters(), 10.0)
+    optimizers[-1].step()
+    assert level == "O1" or (close(norm, 32**0.5, 1e-2) and close(net[1].weight, 0.4, 1e-3))
+
+
+@SCALED
+@pytest.mark.parametrize("to_none", [False, True])
+@pytest.mark.parametrize("is_given", [False, True])
+def test_a_critic_that_trains_on_plain_passes_of_its_own_is_not_warned(amp, level, is_given, to_none):
+    nets = [constant(), constant()]
+    optimizers = [sgd(net.parameters()) for net in nets]
+    amp.initialize(nets, optimizers[: 1 + is_given], opt_level=level, loss_scale=8.0, verbosity=0)
+    for _ in range(3):
+        nets[1].zero_grad(set_to_none=to_none)
+        total(nets[1]).backward()
+        optimizers[1].step()
+        optimizers[0].zero_grad()
+        back(amp, nets[1](nets[0](ones())).float().sum(), optimizers[0])
+        optimizers[0].step()
+    assert close(nets[1].weight, -0.1, 1e-3)

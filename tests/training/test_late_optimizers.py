@@ -140,3 +140,57 @@ def test_a_wrapper_keeps_its_signatures_and_can_be_copied(amp):
     step(amp, twin, twin_optimizer)
     assert list(inspect.signature(optimizer.step).parameters) == ["closure"]
     assert close(twin.weight, 0.1, 1e-3) and close(net.weight, 0.3, 1e-3) and close(net(ones()), 1.2, 1e-2)
+
+
+class Slow(Plain):
+    """It keeps state of its own for each weight, as Lookahead does."""
+
+    def __init__(self, params):
+        super().__init__(params)
+        self.state = {param: {"start": param.detach().clone()} for param in self.param_groups[0]["params"]}
+
+    def step(self):
+        self.inner.step()
+        for param in self.param_groups[0]["params"]:
+            param.data.lerp_(self.state[param]["start"], 0.5)
+
+
+def test_a_wrappers_own_state_moves_to_the_masters(amp):
+    net = amp.initialize(constant(), opt_level="O2", loss_scale=8.0, verbosity=0)
+    step(amp, net, Slow(net.parameters()))
+    assert close(net.weight, 0.4, 1e-3)
+
+
+class EverySecond(Plain):
+    calls = 0
+
+    def zero_grad(self):
+        if self.calls % 2 == 0:
+            self.inner.zero_grad()
+
+    def step(self):
+        self.calls += 1
+        if self.calls % 2 == 0:
+            self.inner.step()
+
+
+def test_a_wrapper_that_accumulates_keeps_its_gradients(amp):
+    net = amp.initialize(constant(), opt_level="O2", loss_scale=8.0, verbosity=0)
+    optimizer = EverySecond(net.parameters())
+    for _ in range(4):
+        step(amp, net, optimizer)
+    assert close(net.weight, -0.3, 1e-3)
+
+
+class Climbing(torch.optim.SGD):
+    def step(self, closure):
+        weight = self.param_groups[0]["params"][0]
+        weight.data.add_(weight.grad)
+        return closure()
+
+
+@levels("O1", "O2")
+def test_a_step_with_a_closure_is_skipped_if_the_pass_before_it_overflowed(amp, level):
+    net, optimizer = initialize(amp, level, constant(), lambda params: Climbing(params, 0.1), loss_scale="dynamic")
+    back(amp, net(ones()).float().sum() * 1e9, optimizer)
+    assert optimizer.step(lambda: 7) == 7 and close(net.weight, 0.5)

@@ -1,5 +1,6 @@
 """At O2 a weight is in the model, its master and `state_dict()`. A write to any of them gives fp32's result."""
 
+import contextlib
 import copy
 import gc
 import pickle
@@ -322,3 +323,61 @@ def test_deleting_a_model_and_its_optimizer_frees_them_at_once(amp, level):
 def test_forward_outlives_its_model(amp):
     forward = initialize(amp, "O2", constant())[0].forward
     assert close(forward(ones()), 2) and close(copy.deepcopy(forward)(ones()), 2)
+
+
+@pytest.mark.parametrize("moves", [(1, -1), (1, -2, 1)])
+def test_a_perturbation_that_is_undone_by_arithmetic_leaves_no_residue(amp, moves):
+    net, optimizer = initialize(amp, "O2", make=lambda params: torch.optim.SGD(params, lr=1e-6))
+    optimizer.zero_grad()
+    start = master(amp, optimizer).detach().clone()
+    for _ in range(20):
+        optimizer.zero_grad()
+        noise = torch.randn(4, 4) / 10
+        for factor in moves[:-1]:
+            net.weight.data.add_(factor * noise)
+            loss = net(ones()).sum()
+        back(amp, loss, optimizer)
+        net.weight.data.add_(noise * moves[-1])
+        optimizer.step()
+    assert close(master(amp, optimizer), start - 4e-5, 1e-6)
+
+
+def test_slight_decay_of_the_models_weights_is_not_taken_for_a_residue(amp):
+    net, optimizer = initialize(amp, "O2", constant(1.0))
+    for _ in range(5):
+        step(amp, net, optimizer, 0)
+        net.weight.data.mul_(1 - 2**-10)
+    assert close(net.weight, 1 - 5 * 2**-10)
+
+
+def test_an_optimizers_context_manager_swaps_weights_in_and_out(amp):
+    class Swapping(torch.optim.SGD):
+        @contextlib.contextmanager
+        def shifted(self):
+            through_groups(self).data.add_(1)
+            yield
+            through_groups(self).data.sub_(1)
+
+    net, optimizer = warmed_up(amp, lambda params: Swapping(params, 0.1))
+    with optimizer.shifted():
+        assert close(net.weight, 1.5)
+    assert close(net.weight, 0.5)
+
+
+def test_gradients_follow_a_change_of_layout_between_passes(amp):
+    net, optimizer = warmed_up(amp)
+    optimizer.zero_grad()
+    for _ in range(2):
+        back(amp, net(ones()).sum(), optimizer)
+        net.weight.data = net.weight.data.t().contiguous().t()
+    optimizer.step()
+    assert close(net.weight, 0.1, 1e-3)
+
+
+@needs_torch(2, 5)
+@builtin_only
+def test_a_compiled_step_updates_the_model(amp):
+    net, optimizer = initialize(amp, "O2", nn.Sequential(constant(), constant()))
+    back(amp, net[0](ones()).float().sum(), optimizer)
+    torch.compile(lambda: optimizer.step(), backend="aot_eager")()
+    assert close(net[0].weight, 0.3, 1e-3)

@@ -8,7 +8,7 @@ import operator
 import re
 import weakref
 from dataclasses import replace
-from typing import Any, Callable, ContextManager, Optional, Tuple
+from typing import Any, Callable, ContextManager, Optional, Tuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -17,6 +17,7 @@ from ... import rules
 
 TORCH = tuple(int(part) for part in re.findall(r"\d+", str(torch.__version__))[:2])
 OLDEST_FOR_BUILTIN = (2, 3)
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 NARROW = frozenset(getattr(torch, name) for name in ("float16", "bfloat16") if hasattr(torch, name))
 FLOATS = NARROW | {torch.float32, torch.float64}
@@ -65,6 +66,11 @@ def widen(tensor: Tensor) -> Tensor:
 is_compiling: Callable[[], bool] = getattr(getattr(torch, "compiler", None), "is_compiling", bool)
 _is_transforming: Callable[[], bool] = getattr(torch._C, "_are_functorch_transforms_active", bool)
 _is_tracing: Callable[[], object] = getattr(torch._C, "_is_tracing", torch._C._get_tracing_state)
+
+
+def never_compiled(function: _Function) -> _Function:
+    """A decorator that keeps torch.compile out of a function, and of all that it calls."""
+    return torch._disable_dynamo(function) if TORCH >= (2, 1) else function  # type: ignore[return-value]
 
 
 def is_capturing() -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import operator
 from types import ModuleType
 from typing import Any
 
@@ -25,6 +26,21 @@ def imitate(wrapper: Function, original: Function) -> Function:
     if inspect.isfunction(innermost):
         vars(wrapper)["__prepare_scriptable__"] = lambda: innermost
     return wrapper
+
+
+def as_equal(wrapper: Function, builtin: Function) -> Function:
+    """The wrapper as an object that equals the builtin, so that a table of ops which has either finds both.
+
+    It pickles as the builtin, also after its level has ended.
+    """
+    members = {
+        "__call__": lambda *args, **kwargs: wrapper(*args[1:], **kwargs),
+        "__eq__": lambda self, other: other is self or other is builtin,
+        "__hash__": lambda self: hash(builtin),
+        "__reduce__": lambda self: (operator.getitem, ((builtin,), 0)),
+        "__repr__": lambda self: repr(builtin),
+    }
+    return type("Guard", (), members)()
 
 
 def replace(patches: Patches, owner: object, name: str, wrapper: Function) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import types
 import weakref
 from typing import Any, Generic, TypeVar
@@ -40,6 +41,10 @@ class WeakMethod:
     @property
     def __wrapped__(self) -> Function:
         return types.MethodType(self.__func__, self.__self__)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(self.__wrapped__)
 
     def __call__(*args: Any, **kwargs: Any) -> Any:
         self = args[0]

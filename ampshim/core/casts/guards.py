@@ -26,7 +26,7 @@ from ..base.compat import (
     autocast_enabled,
 )
 from ..base.containers import has_sparse
-from ..base.imitation import lookup, replace
+from ..base.imitation import as_equal, lookup, replace
 from ..base.state import Region, current, thread
 from . import regions, rnn, weight_cache
 from .policies import Call, policy_of
@@ -65,15 +65,16 @@ def share_weights(rules: Iterable[Rule]) -> None:
     patches, swaps = current.level.patches, []
     for rule in rules:
         for owner, name in {(id(owner), name): (owner, name) for owner, name in _places(rule)}.values():
-            if not is_in_place(rule, name):
+            # An object in a class is not bound as a function would be, so of Tensor's methods only `@` shares.
+            if not is_in_place(rule, name) and (owner is not Tensor or name.endswith("__")):
                 original = lookup(owner, name)
-                replace(patches, owner, name, _sharing(original, rule.weight_at))
+                replace(patches, owner, name, _sharing(original, rule.weight_at, owner is Tensor))
                 swaps += [(original, lookup(owner, name))] if isinstance(owner, ModuleType) else []
     patches.rebind(swaps)
 
 
 @functools.lru_cache(maxsize=256)
-def _sharing(function: Function, weight_at: int | None) -> Function:
+def _sharing(function: Function, weight_at: int | None, is_method: bool) -> Function:
     may_repeat, is_traced = weight_cache.may_repeat, weight_cache.is_traced_by_dynamo
     places = slice(None) if weight_at is None else slice(weight_at, weight_at + 1)
 
@@ -82,9 +83,11 @@ def _sharing(function: Function, weight_at: int | None) -> Function:
             for weight in args[places]:
                 if may_repeat(weight) and "out" not in kwargs:
                     args = _with_shared(args, weight)
+            if kwargs and may_repeat(kwargs.get("weight")):
+                (kwargs["weight"],) = _with_shared((kwargs["weight"],), kwargs["weight"])
         return function(*args, **kwargs)
 
-    return guard
+    return guard if is_method else as_equal(guard, function)
 
 
 def _with_shared(args: tuple[Any, ...], weight: Tensor) -> tuple[Any, ...]:
@@ -161,7 +164,7 @@ def _guard_library(patches: Patches, rule: Rule, library: ModuleType) -> None:
 
 
 # The cache lets a function that a model took at one initialize still pickle after the next.
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=4096, typed=True)
 def _guard(rule: Rule, function: Function, in_place: bool, only_in_fp32: bool) -> Function:
     policy = policy_of(rule)
     # Without a function mode, the guards serve fp32() too, where any call may need a cast.

@@ -6,6 +6,7 @@ through `.data` leaves no trace, so a shared copy saves memory alone: it is fill
 
 from __future__ import annotations
 
+import functools
 from typing import Any, Callable, NamedTuple, Sequence
 
 import torch
@@ -40,13 +41,22 @@ class _Memory(NamedTuple):
 _memory: dict[object, _Memory] = {}
 # These are the apex engine's casts of parameters. An entry holds its weight, so that the id stays unique.
 _casts: dict[int, tuple[Tensor, int, Tensor]] = {}
+# Each of these fills a copy that has been used more than once from its weight.
+_refills: dict[object, Callable[[], object]] = {}
 # By a weight's id, these count its uses in this pass, and in the last pass that used it.
 _uses: dict[int, int] = {}
 _last_uses: dict[int, int] = {}
 
 
+def refill() -> None:
+    """Before a backward pass: a later use may have filled a shared copy from weights that have been put back since."""
+    while _refills:
+        _refills.popitem()[1]()
+
+
 def clear() -> None:
     """End a pass."""
+    refill()
     _casts.clear()
     _memory.clear()
     _last_uses.update(_uses)
@@ -109,13 +119,23 @@ def cast_into_shared_memory(value: Tensor, dtype: torch.dtype, weights: Sequence
         storage = torch.UntypedStorage._new_with_weak_ptr(found.copy.cdata)
         # A library that offloads saved tensors may have emptied the storage.
         if storage is not None and storage.nbytes():
+            if not weights and place not in _refills:
+                _refills[place] = functools.partial(_fill, found, int(first.storage_offset()), shape, value.stride())
             return found.empty.data.set_(storage, 0, shape, found.stride).copy_(value)
     copy = convert(value, dtype)
     if len(_memory) > _MOST_ENTRIES:
         _memory.clear()
+        refill()
     weak = reductions.StorageWeakRef
     _memory[place] = _Memory(weak(source), version, weak(copy.untyped_storage()), copy.stride(), copy.new_empty(0))
     return copy
+
+
+def _fill(memory: _Memory, offset: int, shape: torch.Size, stride: tuple[int, ...]) -> None:
+    source, copy = (torch.UntypedStorage._new_with_weak_ptr(each.cdata) for each in (memory.source, memory.copy))
+    if source is not None and copy is not None and source.nbytes() and copy.nbytes():
+        weight = memory.empty.new_empty(0, dtype=_FLOAT32).set_(source, offset, shape, stride)
+        memory.empty.data.set_(copy, 0, shape, memory.stride).copy_(weight)
 
 
 def cast_weight(tensor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -125,7 +145,8 @@ def cast_weight(tensor: Tensor, dtype: torch.dtype) -> Tensor:
         _, seen, copy = _casts[key]
         alike = copy.shape == tensor.shape and copy.device == tensor.device and copy.dtype is dtype
         if seen == version and alike and copy.requires_grad == tensor.requires_grad:
-            copy.data.copy_(tensor.detach())
+            _refills[key] = fill = functools.partial(copy.data.copy_, tensor.detach())
+            fill()
             return copy
     copy = tensor.half() if dtype is _HALF else tensor.to(dtype)
     _casts[key] = tensor, version, copy

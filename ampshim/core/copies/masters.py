@@ -73,8 +73,10 @@ class Master:
             return
         kept = self.value.data if weight.shape == layout.shape else weight
         if (weight.shape, like.stride(), weight.device) != before[:3]:
-            self.value.grad = None
+            grad, self.value.grad = self.value.grad, None
             self.value.data = torch.empty_like(weight, dtype=torch.float32).copy_(kept)
+            if grad is not None and kept is not weight:
+                self.value.grad = grad.to(weight.device) if grad.is_sparse else self.value.data.clone().copy_(grad)
         self.layout = Layout(self.value, weight.dtype)
         if self.snapshot is not None:
             self.snapshot = torch.empty_like(weight).copy_(weight if kept is weight else self.snapshot)

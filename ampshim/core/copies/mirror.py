@@ -10,10 +10,11 @@ from typing import Sequence
 import torch
 from torch import Tensor
 
-from ..base.compat import TORCH, copy_each, is_capturing
+from ..base.compat import TORCH, copy_each, is_capturing, never_compiled
 from ..base.weak import WeakList
 from .masters import Layout, Master
-from .records import any_true, bookkeeping, column_sums, differs, has_moved
+from .perturbations import Perturbations
+from .records import any_true, bookkeeping, column_sums, differs, has_moved, have_moved
 
 # An optimizer with up to this many weights compares all of them on the device, with no sync, for 8 bytes each.
 # For a larger one that would cost too much memory and time, so it reads the verdict on its large tensors back.
@@ -78,6 +79,7 @@ class Mirror:
         self._flats: list[_Flat] = []
         self._large: list[Master] = []
         self._versions = 0
+        self._perturbations = Perturbations()
         # While the optimizer is audited, syncs are spent on finding out whether the script writes to its masters.
         self.audited = True
         self._is_written_to = False
@@ -87,7 +89,7 @@ class Mirror:
 
     def hold(self, masters: Sequence[Master]) -> None:
         self.masters, self._layouts, self._flats, self._large = masters, [], [], []
-        self._versions = self._count_writes()
+        self._versions, self._perturbations = self._count_writes(), Perturbations()
 
     def _count_writes(self) -> int:
         return sum(map(_version, self.masters))
@@ -97,8 +99,22 @@ class Mirror:
         for master in self.masters:
             param = master.param
             if (param.data_ptr(), param.shape, param.stride()) != master.place:
+                layout = master.layout
                 with bookkeeping():
                     master.follow()
+                if master.layout is not layout:
+                    self._perturbations.forget()
+
+    def before_running(self) -> None:
+        """The model is about to run, forward or backward, and the script may have perturbed its weights for that."""
+        if self.audited or self._perturbations.watched:
+            self._look()
+
+    @never_compiled
+    def _look(self) -> None:
+        with bookkeeping(), _lock:
+            self.follow()
+            self._perturbations.look(self.masters if self.audited else list(self._perturbations.watched))
 
     def _arrange(self) -> None:
         self.follow()
@@ -118,16 +134,9 @@ class Mirror:
         self._large = [master for master in self.masters if master.sums is not None]
 
     def _written_large(self) -> list[Master]:
-        """The large weights that were written. It costs one sync for each device."""
-        written = []
-        for device in {master.layout.device for master in self._large}:
-            here = [master for master in self._large if master.layout.device is device and master.sums is not None]
-            sums = [column_sums(master.param.data) for master in here]
-            changed = torch.cat(sums) - torch.cat([master.sums for master in here if master.sums is not None]) != 0
-            if changed.any():
-                parts = changed.cpu().split([len(each) for each in sums])
-                written += [master for master, part in zip(here, parts) if part.any()]
-        return written
+        recorded = [(master, master.sums) for master in self._large if master.sums is not None]
+        sums = [column_sums(master.param.data) for master, _ in recorded]
+        return [recorded[index][0] for index in have_moved(sums, [before for _, before in recorded])]
 
     def _look_for_writes(self) -> None:
         """Find out whether the script writes to the masters. If so, sums cannot tell whose a change is."""
@@ -138,21 +147,27 @@ class Mirror:
         for master in self._large if self._is_written_to else ():
             master.keep_snapshot()
 
+    @never_compiled
     def take(self) -> None:
         """Before a step: take over what was written to the weights."""
         with bookkeeping(), _lock:
             self._arrange()
             self._look_for_writes()
+            self._perturbations.clean_up()
             for flat in self._flats:
                 flat.take()
             for master in self._written_large() if self._large else ():
                 master.take()
+                self._perturbations.watched[master] = None
 
+    @never_compiled
     def give(self) -> None:
         """Between steps: pass on what was written to the masters."""
         with bookkeeping(), _lock:
             self._arrange()
             self._look_for_writes()
+            if self._is_written_to or self._count_writes() != self._versions:
+                self._perturbations.forget()
             for flat in self._flats:
                 flat.give()
             written = self._written_large()
@@ -161,10 +176,12 @@ class Mirror:
             self._overwrite([master for master in self._large if master not in written])
             self._versions, self.handed_out, self.had_chance = self._count_writes(), False, False
 
+    @never_compiled
     def overwrite(self) -> None:
         """After a step: round the masters into the weights."""
         with bookkeeping(), _lock:
             self._overwrite(self.masters)
+            self._perturbations.forget()
         self._versions, self.handed_out, self.had_chance = self._count_writes(), False, True
 
     @staticmethod
@@ -185,6 +202,7 @@ class Mirror:
         suspected = self.had_chance and (self.audited or self._is_written_to)
         if suspected or mode_changed or self.handed_out or self._count_writes() != self._versions:
             self.give()
+        self.before_running()
 
 
 def before_forward(*, mode_changed: bool) -> None:

@@ -36,6 +36,18 @@ def has_moved(tensor: Tensor, sums: Tensor) -> Tensor:
     return ((column_sums(tensor) - sums).abs() > 0).any()
 
 
+def have_moved(now: list[Tensor], before: list[Tensor]) -> list[int]:
+    """The places at which two lists of sums differ, for a sync on each device. A sum that is not finite always does."""
+    moved = []
+    for device in {sums.device for sums in now}:
+        here = [index for index, sums in enumerate(now) if sums.device == device]
+        changed = torch.cat([now[index] for index in here]) - torch.cat([before[index] for index in here]) != 0
+        if changed.any():
+            parts = changed.cpu().split([len(now[index]) for index in here])
+            moved += [index for index, part in zip(here, parts) if part.any()]
+    return moved
+
+
 def differs(first: Tensor, second: Tensor) -> Tensor:
     """Where two tensors differ. A NaN that has stayed a NaN does not."""
     if first.dtype in NARROW and TORCH >= (1, 11):

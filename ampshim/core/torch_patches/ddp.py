@@ -9,7 +9,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from ...patching import Args, Function, Kwargs
-from ..base.compat import NARROW
+from ..base.compat import NARROW, is_as_marked, mark
 from ..copies import masters
 from ..copies.records import bookkeeping
 from ..training import ranks
@@ -60,7 +60,16 @@ def _send(params: list[torch.Tensor], group: Any, source: int) -> None:
 def forward(call: Function, wrapper: DistributedDataParallel, args: Args, kwargs: Kwargs) -> object:
     if torch.is_grad_enabled():
         ranks.set_syncing(wrapper, getattr(wrapper, "require_backward_grad_sync", True))
-    return call(*args, **kwargs)
+    if not getattr(wrapper, "gradient_as_bucket_view", False):
+        return call(*args, **kwargs)
+    # DDP may rebuild its buckets now, and replace each gradient with a view of one. That is no edit by the script.
+    found = [(master, master.param.grad) for master in map(masters.find, wrapper.parameters()) if master is not None]
+    untouched = [master for master, grad in found if grad is not None and is_as_marked(grad, master.grad_mark)]
+    result = call(*args, **kwargs)
+    for master in untouched:
+        if master.param.grad is not None and not is_as_marked(master.param.grad, master.grad_mark):
+            master.grad_mark = mark(master.param.grad)
+    return result
 
 
 def switch_allreduce(call: Function, wrapper: torch.nn.Module, args: Args, kwargs: Kwargs) -> None:

@@ -228,7 +228,7 @@ TABLE = (
     ]),
     Fix("gradients", ALL, None, [
         Patch("torch.nn.utils:clip_grad_norm_ clip_grad_value_ clip_grads_with_norm_ get_total_norm",
-              "core.torch_patches.gradients:patch_clips",
+              "core.torch_patches.clipping:patch_clips",
               "Given a model's weights, they act on the masters' unscaled gradients.", CUSTOM, When.SCALING),
         Patch("torch.autograd:backward", "core.torch_patches.gradients:backward",
               "A plain pass that adds to scaled gradients gets a warning.", PLAIN, When.SCALING),

@@ -62,6 +62,7 @@ def attach(optimizer: Optimizer, *, keeps_masters: bool, exact: bool, adopting: 
             methods.replace(each, stash)
         for value, param in vars(each).pop(methods.LINKS, ()):
             weights.masters.append(masters.obtain(param, exact, value))
+    weights.swap_late_state()
     if known is None or not adopting:
         weights.configure(keeps_masters=keeps_masters, exact=exact)
     return stash.cycle

@@ -21,9 +21,9 @@ _EDITED = (
     "gradients of amp.master_params(optimizer), and run each backward() on the loss that amp.scale_loss gives."
 )
 _DROPPED = (
-    "the model held gradients from an earlier step or from a backward() outside amp.scale_loss, which fp32 would add "
-    "to. With master weights they are dropped. Call optimizer.zero_grad() if that is meant, and otherwise run each "
-    "backward() inside `with amp.scale_loss(loss, optimizer)`."
+    "the model's own gradients were not zeroed, and come from an earlier step or a backward() outside amp.scale_loss. "
+    "With master weights they are dropped, and not added to. Call optimizer.zero_grad() if that is meant, and "
+    "otherwise run each backward() inside `with amp.scale_loss(loss, optimizer)`."
 )
 LEFT_OUT = (
     "an optimizer's gradients come from a backward pass with no amp.scale_loss for this optimizer, so they are not "
@@ -40,6 +40,7 @@ class Auditor:
         self.is_due = True
         # The weights in this list got scaled gradients from a pass that this optimizer was left out of.
         self.strays: list[Tensor] = []
+        self._stray_marks: dict[int, Mark] = {}
         self._sums: list[tuple[Master, Mark | None, Tensor]] = []
         # The script zeroes gradients in a way that amp cannot see, or has been told. The next audit looks again.
         self._has_looked = False
@@ -48,6 +49,19 @@ class Auditor:
         self.steps += 1
         self.is_due = self.steps < _FIRST or self.steps % _EVERY == 0
         self._has_looked &= not self.is_due
+
+    def add_strays(self, params: Sequence[Tensor]) -> None:
+        self._stray_marks = self._stray_marks if self.strays else {}
+        self.strays += [param for param in params if id(param) not in self._stray_marks]
+        self._stray_marks.update({id(param): mark(param.grad) for param in params if param.grad is not None})
+
+    def forget_zeroed_strays(self, *, unless_as_left: bool = False) -> None:
+        """With `unless_as_left`, any change that leaves a trace counts as zeroing."""
+        held = [(each, each.grad) for each in self.strays if each.grad is not None]
+        touched = [grad for each, grad in held if not is_as_marked(grad, self._stray_marks[id(each)])]
+        gone = set(map(id, touched)) if unless_as_left or not _any_nonzero(touched) else ()
+        self.strays = [each for each, grad in held if id(grad) not in gone]
+        self._stray_marks = {id(each): self._stray_marks[id(each)] for each in self.strays}
 
     def after_pass(self, masters: Sequence[Master]) -> None:
         if self.is_due:

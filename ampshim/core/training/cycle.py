@@ -70,9 +70,13 @@ class Cycle:
         _cycles.add(self)
 
     @property
+    def has_scale(self) -> bool:
+        """Whether the last pass had a scale other than 1."""
+        return isinstance(self.scale, Tensor) or self.scale != 1
+
+    @property
     def is_scaled(self) -> bool:
-        """Whether some gradients carry a scale other than 1."""
-        return self.phase in SCALED_PHASES and (isinstance(self.scale, Tensor) or self.scale != 1)
+        return self.phase in SCALED_PHASES and self.has_scale
 
     @staticmethod
     def outside(group: Sequence[Cycle]) -> list[Cycle]:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
+import math
 import types
-from typing import Any, Callable
+from typing import Any, Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -59,9 +61,24 @@ def _method(replacement: Function, cycle: Cycle, optimizer: Optimizer, original:
 def _other(cycle: Cycle, original: Function, *args: Any, **kwargs: Any) -> Any:
     """A method such as SAM's `first_step` or SWA's swap writes to the masters, and the model must run with that."""
     result = original(*args, **kwargs)
+    _give(cycle)
+    return _giving(cycle, result) if isinstance(result, contextlib.ContextDecorator) else result
+
+
+def _give(cycle: Cycle) -> None:
     if cycle.weights.mirror.masters and not cycle.stepping:
         cycle.weights.mirror.give()
-    return result
+
+
+@contextlib.contextmanager
+def _giving(cycle: Cycle, manager: Any) -> Iterator[object]:
+    """The method was a context manager, which writes when it is entered and when it is left."""
+    try:
+        with manager as value:
+            _give(cycle)
+            yield value
+    finally:
+        _give(cycle)
 
 
 def _lazy_init(cycle: Cycle, _: Function) -> None:
@@ -91,17 +108,20 @@ def _zero_grad(cycle: Cycle, original: Function, *args: Any, **kwargs: Any) -> A
     if not weights.masters:
         return original(*args, **kwargs)
     # What the method does to the gradient of one master shows what its arguments and its defaults ask for.
-    probe = min(weights.masters, key=lambda master: master.layout.length).value
-    held = [master.value.grad for master in weights.masters]
+    probe = min(weights.masters, key=lambda master: master.layout.length or math.inf).value
+    held, ones = [master.value.grad for master in weights.masters], torch.ones_like(probe.data)
     for master in weights.masters:
-        master.value.grad = torch.empty_like(probe) if master.value is probe else None
+        master.value.grad = ones if master.value is probe else None
     try:
         result = original(*args, **kwargs)
-    except BaseException:
+        left = probe.grad
+    finally:
         for master, grad in zip(weights.masters, held):
             master.value.grad = grad
-        raise
-    accumulation.zero(weights.masters, to_none=probe.grad is None)
+    # A wrapper that accumulates zeroes nothing until it has stepped.
+    if left is ones and ones._version == 0 and (ones != 0).any():
+        return result
+    accumulation.zero(weights.masters, to_none=left is None)
     if args or kwargs:
         accumulation.show_zeros(weights.masters)
     return result

@@ -146,8 +146,8 @@ class _Onlooker:
             return
         seen_to = {id(param) for each in group for param in each.weights.in_model() + each.weights.updated()}
         # With `[]` for its optimizers, the script unscales the gradients itself, but cannot bring them to the masters.
-        seen_to.update(map(id, cycle.auditor.strays + ([] if group or cycle.weights.keeps_masters else changed)))
-        cycle.auditor.strays += [param for param in changed if id(param) not in seen_to]
+        if group or cycle.weights.keeps_masters:
+            cycle.auditor.add_strays([param for param in changed if id(param) not in seen_to])
         cycle.scaler = cycle.scaler or scaler
 
 

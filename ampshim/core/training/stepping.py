@@ -6,6 +6,8 @@ import contextlib
 import sys
 from typing import Any
 
+import torch
+
 from ...patching import Args, Function, Kwargs
 from ..base.compat import autocast_off
 from ..base.messages import say
@@ -13,7 +15,7 @@ from ..base.protocols import Closure, Optimizer
 from ..base.state import Region, current, thread
 from ..casts.regions import inside
 from ..copies import refusals, saved_copies
-from .cycle import Cycle, Verdict
+from .cycle import Cycle, Phase, Verdict
 from .weights import Weights
 
 # A closure that still overflows after the scale has been halved this often is not finite at any scale.
@@ -28,6 +30,7 @@ def step(cycle: Cycle, original: Function, *args: Any, **kwargs: Any) -> Any:
     weights = cycle.weights
     # A wrapper's step calls that of the optimizer inside it, and the work is done once, for the wrapper.
     if cycle.stepping:
+        weights.inner_steps += 1
         if not (weights.masters and (weights.has_custom_step or _has_hooks(weights.optimizer))):
             return original(*args, **kwargs)
         weights.mirror.take()
@@ -37,17 +40,20 @@ def step(cycle: Cycle, original: Function, *args: Any, **kwargs: Any) -> Any:
         saved_copies.before_step(weights.in_model())
     if weights.masters:
         weights.mirror.take()
-    if callable(kwargs.get("closure")):
-        kwargs["closure"] = _supervise(cycle, kwargs["closure"])
-    elif args and callable(args[0]):
-        args = (_supervise(cycle, args[0]), *args[1:])
-    else:
+    closure = kwargs.get("closure", args[0] if args else None)
+    # SAM's step takes a closure, and starts from the gradients of a pass that has already run.
+    if not callable(closure) or cycle.phase is Phase.UNSCALED:
         cycle.complete()
-        if cycle.verdict is Verdict.ON_DEVICE and not _has_all_state(weights.optimizer):
+        if cycle.verdict is Verdict.ON_DEVICE and (callable(closure) or not _has_all_state(weights.optimizer)):
             cycle.read_flag()
         if cycle.verdict is Verdict.OVERFLOW:
-            return _skip(cycle)
+            return _skip(cycle, closure if callable(closure) else None)
+    if callable(closure) and "closure" in kwargs:
+        kwargs["closure"] = _supervise(cycle, closure)
+    elif callable(closure):
+        args = (_supervise(cycle, closure), *args[1:])
 
+    inner_steps = weights.inner_steps
     flag, region, attributes = cycle.enter_step(), thread.region, vars(weights.optimizer)
     try:
         if flag is not None:
@@ -65,7 +71,9 @@ def step(cycle: Cycle, original: Function, *args: Any, **kwargs: Any) -> Any:
         thread.region = region
         if flag is not None:
             del attributes["grad_scale"], attributes["found_inf"]
-    cycle.use_up(skipped=False)
+    # A wrapper that accumulates steps the optimizer inside it only now and then.
+    if weights.inner_steps != inner_steps or not (weights.has_custom_step and len(weights.attached.references) > 1):
+        cycle.use_up(skipped=False)
     return result
 
 
@@ -109,7 +117,10 @@ def _has_all_state(optimizer: Optimizer) -> bool:
     )
 
 
-def _skip(cycle: Cycle) -> None:
+def _skip(cycle: Cycle, closure: Closure | None = None) -> object:
+    """Returns the closure's loss, as the step would."""
+    with torch.enable_grad():
+        loss = None if closure is None else closure()
     scaler = cycle.overflowed
     assert scaler is not None
     say(f"Gradient overflow.  Skipping step, loss scaler {scaler.loss_id} reducing loss scale to {scaler.scale()}")
@@ -119,6 +130,7 @@ def _skip(cycle: Cycle) -> None:
         attributes["_opt_called"] = True
         if attributes.get("_step_count") == 0:
             attributes["_step_count"] = 1
+    return loss
 
 
 def _supervise(cycle: Cycle, closure: Closure) -> Closure:

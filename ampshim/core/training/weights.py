@@ -23,6 +23,8 @@ class Weights:
         self.attached: WeakList[Optimizer] = WeakList()
         # One of those has a step that is neither torch's nor apex's, and may itself write to the model.
         self.has_custom_step = False
+        # This counts the steps that a wrapper has passed on.
+        self.inner_steps = 0
         # The optimizer was set up for a dynamic loss scale.
         self.expects_checks = False
         self.mirror = Mirror()
@@ -104,13 +106,19 @@ class Weights:
 
     def _swap(self, old: Tensor, new: Tensor) -> Tensor:
         """Hand the optimizer's state for one tensor over to the tensor that takes its place."""
-        state = getattr(self.optimizer, "state", {})
-        if old in state:
-            state[new] = entry = state.pop(old)
-            for name, item in entry.items() if isinstance(entry, dict) else ():
-                if isinstance(item, Tensor) and item.is_floating_point() and name != "step":
-                    entry[name] = item.to(new.dtype)
+        for optimizer in self.attached.alive():
+            state = getattr(optimizer, "state", None)
+            if isinstance(state, dict) and old in state:
+                state[new] = entry = state.pop(old)
+                for name, item in entry.items() if isinstance(entry, dict) else ():
+                    if isinstance(item, Tensor) and item.is_floating_point() and name != "step":
+                        entry[name] = item.to(new.dtype)
         return new
+
+    def swap_late_state(self) -> None:
+        """A wrapper that amp meets only now may have made its state while the groups still listed the weights."""
+        for master in self.masters if self.listed is not None else ():
+            self._swap(master.param, master.value)
 
     def for_pass(self, taken: set[int] | None) -> tuple[list[Tensor], list[Master]]:
         """The direct weights and the masters whose gradients this optimizer is to unscale after the coming pass.
@@ -120,6 +128,7 @@ class Weights:
         self.refresh()
         if self.masters:
             self.mirror.follow()
+            self.mirror.before_running()
         if taken is None:
             return self.direct, self.masters
         direct = [param for param in self.direct if id(param) not in taken]

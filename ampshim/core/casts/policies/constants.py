@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import math
 import sys
+from traceback import walk_stack
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ....patching import Args
-from ...base.compat import NARROW
+from ...base.compat import NARROW, in_backward, is_compiling
 from ...base.messages import warn_once
-from ...base.state import Region, current, thread
+from ...base.state import Region, autograd_threads, current, thread
 from .common import Call, caster
 
 FP16_MAX = 65504.0
@@ -38,12 +39,14 @@ def mask_value(dtype: torch.dtype) -> float:
 def fit_mask(mask: Any, dtype: torch.dtype, sign: int = 1) -> Any:
     """Make a wide tensor's mask entries fit a 16-bit dtype, so that a row that is masked whole stays finite.
 
-    Only entries that lower a sum are fitted, or with a `sign` of -1 a difference. An overflow of real values has both
-    signs, and so is still seen. Anything but a wide, dense tensor is returned as it is.
+    Only entries that lower a sum are fitted, or with a `sign` of -1 a difference. Anything but a wide, dense tensor is
+    returned as it is, and so is anything in a backward pass, where a large number is a scaled gradient.
     """
     if not isinstance(mask, Tensor) or mask.dtype not in (torch.float32, torch.float64) or dtype not in NARROW:
         return mask
     if mask.layout is not torch.strided or getattr(mask, "is_nested", False):
+        return mask
+    if not is_compiling() and (in_backward() or autograd_threads.passes) and not torch.is_grad_enabled():
         return mask
     depth = mask.detach() if sign > 0 else -mask.detach()
     return mask.masked_fill((depth < -mask_threshold(dtype)) & (depth > -math.inf), -sign * mask_value(dtype))
@@ -78,15 +81,25 @@ def widen_or_tell(call: Call) -> Any:
     return call.run()
 
 
+def _callers() -> list[tuple[str, str]]:
+    """The module and the line of each caller outside ampshim, the innermost first."""
+    frames = [(str(frame.f_globals.get("__name__")), frame, line) for frame, line in walk_stack(sys._getframe())]
+    return [(name, f"{frame.f_code.co_filename}:{line}") for name, frame, line in frames if name[:8] != "ampshim."]
+
+
+def is_called_by(module: str) -> bool:
+    """While torch.compile traces, the callers are unknown, and the answer is yes."""
+    return is_compiling() or _callers()[0][0] == module
+
+
 def tell_of_lost_eps() -> None:
-    frame = sys._getframe()
-    while frame.f_back is not None and str(frame.f_globals.get("__name__")).startswith("ampshim."):
-        frame = frame.f_back
+    callers = _callers()
     # amp.initialize has named an optimizer's eps already.
-    if str(frame.f_globals.get("__name__")).startswith("torch.optim."):
+    if callers[0][0].startswith("torch.optim."):
         return
+    place = next((place for name, place in callers if not name.startswith("torch.")), callers[0][1])
     warn_once(
-        f"The eps at {frame.f_code.co_filename}:{frame.f_lineno} is too small for its 16-bit tensor and rounds away, "
+        f"The eps {'in compiled code' if is_compiling() else f'at {place}'} is too small for 16 bits and rounds away, "
         "so a division or a logarithm that it protects can give inf or NaN. Call .float() on the tensor first, or "
         "use a larger eps."
     )

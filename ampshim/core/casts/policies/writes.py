@@ -60,6 +60,8 @@ class Fill(Promote):
 
     def apply(self, call: Call) -> Any:
         if _fit_constants(self.rule, call, to_first=self.rule.constant_may_be_tensor):
+            if self.rule.floors_norms and constants.is_called_by("torch.nn.functional"):
+                return call.function(call.args[0], FP16_LEAST)
             if self.rule.takes_bounds:
                 return constants.widen_or_tell(call)
             constants.tell_of_lost_eps()

@@ -1,0 +1,103 @@
+"""torch's clip functions, made to act on unscaled gradients."""
+
+from __future__ import annotations
+
+import inspect
+import types
+from typing import Any, Iterable
+
+import torch
+from torch import Tensor
+
+from ...patching import Function, Patches
+from ..base.compat import is_as_marked, is_compiling
+from ..base.messages import warn_once
+from ..base.protocols import Scale
+from ..copies.masters import by_weight, find
+from ..training.cycle import SCALED_PHASES, Phase, all_cycles
+
+
+def patch_clips(patches: Patches) -> None:
+    """The bodies are replaced, since scripts import these functions by name."""
+    utils: Any = torch.nn.utils
+    # From torch 2.6 on, clip_grad_norm_ is made of two functions that are public themselves.
+    for function in (getattr(utils, "clip_grads_with_norm_", utils.clip_grad_norm_), utils.clip_grad_value_):
+        patches.wrap_body(inspect.unwrap(function), _clip)
+    if hasattr(utils, "get_total_norm"):
+        patches.wrap_body(inspect.unwrap(utils.get_total_norm), _total_norm)
+
+
+def _listed(tensors: Tensor | Iterable[Tensor]) -> list[Tensor]:
+    return [tensors] if isinstance(tensors, Tensor) else list(tensors)
+
+
+def _clip(call: Function, parameters: Tensor | Iterable[Tensor], *args: Any, **kwargs: Any) -> Any:
+    if is_compiling():
+        return call(parameters, *args, **kwargs)
+    given = _listed(parameters)
+    return call(_true(given), *args, **kwargs)
+
+
+def _total_norm(call: Function, tensors: Tensor | Iterable[Tensor], *args: Any, **kwargs: Any) -> Any:
+    if is_compiling() or not by_weight:
+        return call(tensors, *args, **kwargs)
+    known = [tensor for cycle in all_cycles() for tensor in cycle.weights.in_model() + cycle.weights.updated()]
+    owner_of, given = {id(tensor.grad): tensor for tensor in known}, _listed(tensors)
+    owners = [owner_of[id(grad)] if id(grad) in owner_of else _holder_of(grad) for grad in given]
+    return call([each.grad for each in _true(owners)], *args, **kwargs)
+
+
+def _holder_of(grad: Tensor) -> Any:
+    """What `_true` needs of a weight that amp does not know."""
+    return types.SimpleNamespace(grad=grad)
+
+
+def _true(tensors: list[Tensor]) -> list[Tensor]:
+    """Tensors to take these weights' place, whose gradients are unscaled."""
+    cycles, ids = [cycle for cycle in all_cycles() if cycle.weights.attached.references], set(map(id, tensors))
+    scaled = [cycle for cycle in cycles if cycle.phase in SCALED_PHASES]
+    waiting = {id(master.value) for cycle in scaled for master in cycle.weights.masters}
+    waiting.update(id(param) for cycle in scaled if cycle.is_scaled for param in cycle.weights.in_model())
+    if not waiting.isdisjoint(ids):
+        warn_once(
+            "gradients were clipped while they still carried the loss scale, so the limit is not what it is in fp32. "
+            "Clip after the last `with amp.scale_loss` block before the step, which must not have delay_unscale."
+        )
+        return tensors
+    true = list(map(_with_true_grad, tensors)) if by_weight else tensors
+    passed = [each for each in cycles if each.phase is Phase.UNSCALED and each.has_scale]
+    passed = [each for each in passed if not ids.isdisjoint(map(id, each.weights.in_model()))]
+    if not passed:
+        return true
+    owned = {id(tensor) for cycle in cycles for tensor in cycle.weights.in_model() + cycle.weights.updated()}
+    owned -= {id(param) for cycle in cycles for param in cycle.auditor.strays}
+    for index, (tensor, swapped) in enumerate(zip(tensors, true)):
+        if id(tensor) not in owned and swapped is tensor and tensor.grad is not None:
+            warn_once(
+                "a clip was given weights that the optimizers of amp.scale_loss do not train. Their gradients still "
+                "carry the loss scale, and spoil the norm. Clip amp.master_params(optimizer), or freeze those weights."
+            )
+            if passed[0].weights.masters:
+                true[index] = _stand_in(tensor.grad, passed[0].scale, finite=True)
+    return true
+
+
+def _with_true_grad(param: Tensor) -> Tensor:
+    """The weight, or a tensor in its place whose gradient is unscaled."""
+    master = find(param)
+    if master is None or param.grad is None:
+        return param
+    if master.has_new_grad and master.value.grad is not None:
+        return master.value
+    if not is_as_marked(param.grad, master.grad_mark) or master.zeroed:
+        return param
+    # The step has used the master's gradient up, so all that is left to ask for is the norm.
+    return _stand_in(param.grad, master.grad_scale, finite=False)
+
+
+def _stand_in(grad: Tensor, scale: Scale, *, finite: bool) -> Tensor:
+    """With `finite`, an overflow is left out: no check has seen it, and it would reach the masters through the norm."""
+    true = (grad.to_dense() if grad.is_sparse else grad).detach().float() / scale
+    stand_in = true.detach()
+    stand_in.grad = torch.where(true * 0 == 0, true, torch.zeros_like(true)) if finite else true
+    return stand_in
