@@ -1,12 +1,19 @@
-"""Random sequences of training actions, against a plain fp32 model of what should happen."""
+"""Random sequences of training actions, against fp32 and against stock apex."""
 
 import copy
+import functools
+import json
 import random
+import re
 
 import pytest
 import torch
 from torch import nn
 
+from ampshim.core.base.state import installation
+
+from ..programs.run_scripts import Run, first_difference, short_script
+from ..support import engines, process, scripts, trees
 from ..support.kit import back, close, levels, needs_torch, scale
 
 ACTIONS = "backward backward backward delayed overflow clip step step zero model_zero save load".split()
@@ -97,3 +104,118 @@ def test_amp_does_what_fp32_would(amp, engine, level, seed):
         assert close(net.linear.weight, masters[0].to(net.linear.weight.dtype)) and scale(amp) == want.scale, history
         if want.grad is not None and not (want.delayed or want.skip):
             assert close(torch.stack([master.grad.flatten() for master in masters]), want.grad), history
+
+
+LONG_SCRIPTS, SHORT_SCRIPTS = len(scripts.HABITS), 2 * len(scripts.HABITS)
+
+
+def long_script(seed):
+    return scripts.draw(seed, most_habits=8, risky=0.3, iterations=4)
+
+
+@functools.lru_cache(maxsize=None)
+def in_fp32(draw, count):
+    """Call this before `amp.initialize`, since O1's casts would reach these runs too."""
+    return [Run(draw(seed)).play() for seed in range(count)]
+
+
+@pytest.fixture
+def play(amp, monkeypatch):
+    """Returns a function that runs a script under amp, as if it were the first in its process."""
+
+    def play(script, level):
+        most_copied, most_flat = scripts.LIMITS[script.limits]
+        for module in ("masters", "saved_copies"):
+            monkeypatch.setattr(f"ampshim.core.copies.{module}.MOST_COPIED", most_copied)
+        monkeypatch.setattr("ampshim.core.copies.mirror._MOST_FLAT", most_flat)
+        # With so few columns, a sum of a tiny weight still covers several elements.
+        monkeypatch.setattr("ampshim.core.copies.records._COLUMNS", 5)
+        run = Run(script, amp, level)
+        try:
+            return run.play()
+        except Exception as error:
+            raise AssertionError(f"Action {run.at} has raised an error in {script}") from error
+        finally:
+            installation.patches._claimed -= {text[len("ampshim: ") :] for _, text in run.told}
+
+    return play
+
+
+def describe(run, twin, index):
+    got, want = run.sights[index], twin.sights[index]
+    return f"In action {got.action}, {got.what} is off by {(got.value - want.value).tolist()}. {run.told} {run.script}"
+
+
+def check_right_or_told(run, twin):
+    """Returns whether the run was right to its end."""
+    causes = [(at, scripts.RISKS[risk]) for at, risk in run.risks]
+    # A warning must name a risk that the script has run by then.
+    for told_at, text in run.told:
+        assert any(at < told_at and re.search(cause, text) for at, cause in causes), f"{told_at}: {text} {run.script}"
+    index = first_difference(run, twin)
+    if index == len(twin.sights):
+        return True
+    # The warning is due by the end of the round of steps in which the script goes wrong.
+    kinds = [action[0] for action in run.script.actions]
+    ends = [at for at, kind in enumerate(kinds[:-1]) if kind == "step" and kinds[at + 1] != "step"]
+    due = next((at for at in ends if at >= run.sights[index].action), len(kinds))
+    assert any(at <= due for at, _ in run.told), describe(run, twin, index)
+    assert all(sight.value.isfinite().all() for sight in run.sights if "gradients" not in sight.what), str(run.script)
+    return False
+
+
+@needs_torch(2, 3)
+@levels("O1", "O2")
+def test_a_script_is_right_or_told(play, level):
+    twins = in_fp32(long_script, LONG_SCRIPTS)
+    right = [check_right_or_told(play(twin.script, level), twin) for twin in twins]
+    assert sum(right) > 0.75 * len(twins)
+
+
+ZERO, PASS, STEP = ("zero", "optimizer"), ("backward", "scaled", (0,), scripts.NAMES, 0), ("step", 0, (), True)
+# The random scripts keep clear of these, each of which goes wrong in silence.
+SILENT = {
+    "between audits, the next forward pass misses a script's first write to a master's .data": [
+        ("write", "groups_data", "first", (0,), 0),
+        ("look", False),
+    ],
+    "an element that is written in both copies keeps only the weight's value": [
+        ("write", "data", "first", (0,), 0),
+        ("write", "master_params", "first", (0,), 1),
+        ("look", False),
+    ],
+    "between audits, nothing sees an edit through .data of the model's gradient": [
+        ("risk", ("edit", "model", "data")),
+        *[ZERO, PASS, ("edit", "model", "data", (0,), 1), STEP],
+    ],
+}
+
+
+@needs_torch(2, 3)
+@pytest.mark.parametrize(
+    "actions", [pytest.param(SILENT[why], marks=pytest.mark.xfail(reason=why, raises=AssertionError)) for why in SILENT]
+)
+def test_what_the_random_scripts_leave_out_is_right_or_told(play, actions):
+    twin = Run(scripts.Script(0, "one", "plain", "small", [ZERO, PASS, STEP] * 2 + actions)).play()
+    check_right_or_told(play(twin.script, "O2"), twin)
+
+
+@functools.lru_cache(maxsize=None)
+def stock_agreement():
+    return json.loads(process.run("-m", "tests.programs.run_scripts", SHORT_SCRIPTS).stdout.splitlines()[-1])
+
+
+@needs_torch(2, 3)
+@pytest.mark.skipif(engines.TREE != "25.04", reason="the reference is apex 25.04")
+@levels("O1", "O2")
+def test_what_stock_apex_gets_right_stays_right(play, level):
+    trees.require("25.04")
+    agreed = stock_agreement()[level]
+    twins = in_fp32(short_script, SHORT_SCRIPTS)
+    for twin, count in zip(twins, agreed):
+        run = play(twin.script._replace(actions=twin.script.actions[:count]), level)
+        index = first_difference(run, twin)
+        assert index == len(run.sights), describe(run, twin, index)
+    # The comparison would be empty if stock apex could not run these scripts.
+    assert sum(agreed) > 0.3 * sum(len(twin.script.actions) for twin in twins)
+    assert sum(count == len(twin.script.actions) for twin, count in zip(twins, agreed)) >= 5
