@@ -97,7 +97,7 @@ def test_a_step_at_o2_takes_no_more_ops_for_more_tensors(amp):
         return [op for op in ops_of(optimizer.step) if op != "view"]
 
     ops = ops_of_a_step(10)
-    assert ops == ops_of_a_step(1) and len(ops) <= 12 and ops[-2:] == ["_foreach_add_", "_foreach_copy_"]
+    assert ops == ops_of_a_step(1) and len(ops) <= 18 and ops[-2:] == ["_foreach_add_", "_foreach_copy_"]
 
 
 @pytest.mark.parametrize("passes", [1, 2])

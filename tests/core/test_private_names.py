@@ -26,7 +26,7 @@ PRIVATE = """
     torch._C._is_tracing torch._C._nn torch._VF torch._amp_foreach_non_finite_check_and_unscale_
     torch._amp_update_scale_ torch._foreach_add torch._foreach_add_ torch._foreach_addcdiv_ torch._foreach_addcmul_
     torch._foreach_copy_ torch._foreach_div torch._foreach_div_ torch._foreach_mul_ torch._foreach_norm
-    torch._foreach_sqrt torch._foreach_sqrt_ torch._ops.OpOverload
+    torch._foreach_sub_ torch._foreach_sqrt torch._foreach_sqrt_ torch._ops.OpOverload
     torch.autograd.Variable._execution_engine.queue_callback torch.cuda._device_count_nvml
     torch.jit._builtins._get_builtin_table torch.library.Library._destroy torch.nn.Module._register_state_dict_hook
     torch.nn.SyncBatchNorm._check_input_dim torch.nn.SyncBatchNorm._check_non_zero_input_channels

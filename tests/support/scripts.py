@@ -84,7 +84,7 @@ class _Author:
         optimizer = chance.choice(["methods", "custom_step"] if has_methods else ["plain", "plain", "custom_step"])
         if self.writes_early:
             self.plain_iteration(writes=True)
-        # Only an audit sees an edit through `.data`. Of the other scripts, half take up their habits after the audits.
+        # Only an audit sees an edit of a large gradient's `.data`. Half of the other scripts begin after the audits.
         is_unseen = self.risk == ("edit", "model", "data")
         for _ in range(0 if is_unseen else chance.choice([0, 2])):
             self.plain_iteration(writes=False)

@@ -9,6 +9,8 @@ import torch
 from torch import nn
 from torch.nn.utils import clip_grad_norm_
 
+from ampshim.core.base.compat import TORCH
+
 from ..support.kit import back, close, constant, initialize, levels, needs_torch, ones, scale, sgd, step, told, unwarned
 
 pytestmark = [needs_torch(1, 13), unwarned]
@@ -82,12 +84,14 @@ def test_an_edit_of_the_models_gradients_is_told_of(amp, how, steps):
     for _ in range(steps):
         step(amp, net, optimizer)
     with told("own gradients were changed"):
-        # An edit that raises no version waits for the next audit.
-        for _ in range(97 if steps and how == "through data" else 1):
+        # On old torch, an edit that raises no version waits for the next audit.
+        for _ in range(97 if TORCH < (2, 1) else 1):
             optimizer.zero_grad()
             back(amp, total(net), optimizer)
             EDITS[how](net)
             optimizer.step()
+        # A GPU's signal may arrive only now.
+        step(amp, net, optimizer)
 
 
 @pytest.mark.parametrize("source", ["a plain backward", "the step before"])

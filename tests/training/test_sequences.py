@@ -173,20 +173,11 @@ def test_a_script_is_right_or_told(play, level):
 
 
 ZERO, PASS, STEP = ("zero", "optimizer"), ("backward", "scaled", (0,), scripts.NAMES, 0), ("step", 0, (), True)
-# The random scripts keep clear of these, each of which goes wrong in silence.
+# The random scripts keep clear of this, which is one step late, as under stock apex, and gets no warning.
 SILENT = {
     "between audits, the next forward pass misses a script's first write to a master's .data": [
         ("write", "groups_data", "first", (0,), 0),
         ("look", False),
-    ],
-    "an element that is written in both copies keeps only the weight's value": [
-        ("write", "data", "first", (0,), 0),
-        ("write", "master_params", "first", (0,), 1),
-        ("look", False),
-    ],
-    "between audits, nothing sees an edit through .data of the model's gradient": [
-        ("risk", ("edit", "model", "data")),
-        *[ZERO, PASS, ("edit", "model", "data", (0,), 1), STEP],
     ],
 }
 

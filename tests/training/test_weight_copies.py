@@ -109,7 +109,7 @@ def test_a_mask_on_the_model_and_decay_on_the_masters_both_count(amp):
     for index in range(10):
         optimizer.zero_grad()
         back(amp, net(ones()).sum() * 0, optimizer)
-        optimizer.param_groups[0]["params"][0].data.mul_(0.9)
+        optimizer.param_groups[0]["params"][0].data[1:].mul_(0.9)
         if index > 3:
             net.weight.data[0].fill_(index)
         optimizer.step()
@@ -381,3 +381,26 @@ def test_a_compiled_step_updates_the_model(amp):
     back(amp, net[0](ones()).float().sum(), optimizer)
     torch.compile(lambda: optimizer.step(), backend="aot_eager")()
     assert close(net[0].weight, 0.3, 1e-3)
+
+
+@needs_torch(2, 1)
+def test_weight_noise_that_begins_late_leaves_a_residue_only_at_first(amp):
+    net, optimizer = warmed_up(amp)
+    for index in range(12):
+        if index == 4:
+            start = master(amp, optimizer).detach().clone()
+        optimizer.zero_grad()
+        noise = torch.randn(4, 4)
+        net.weight.data.add_(noise)
+        back(amp, net(ones()).sum() * 0, optimizer)
+        net.weight.data.sub_(noise)
+        optimizer.step()
+    assert close(master(amp, optimizer), start)
+
+
+def test_an_element_that_is_written_in_both_copies_is_told_of(amp):
+    net, optimizer = warmed_up(amp)
+    net.weight.data.fill_(1)
+    master(amp, optimizer).data.fill_(2)
+    with told("both written"):
+        net(ones())

@@ -134,7 +134,8 @@ def _foreach(op: str, since: tuple[int, int]) -> Callable[[list[Tensor], list[Te
     return run
 
 
-copy_each, add_each, multiply_each = _foreach("copy_", (2, 1)), _foreach("add_", (1, 13)), _foreach("mul_", (1, 13))
+copy_each, multiply_each = _foreach("copy_", (2, 1)), _foreach("mul_", (1, 13))
+add_each, subtract_each = _foreach("add_", (1, 13)), _foreach("sub_", (1, 13))
 
 
 def has_fused_unscale(device: torch.device, dtype: torch.dtype) -> bool:

@@ -51,7 +51,10 @@ def install(rules: Iterable[Rule], *, wrapped_by_apex: Container[tuple[int, str]
             only_in_fp32 = (id(owner), name) in wrapped_by_apex
             if not (only_in_fp32 and HAS_FUNCTION_MODE) and patches.claim((id(owner), name)):
                 original = lookup(owner, name)
-                replace(patches, owner, name, _guard(rule, original, is_in_place(rule, name), only_in_fp32))
+                guard, builtin = _guard(rule, original, is_in_place(rule, name), only_in_fp32), inspect.unwrap(original)
+                # A guard around one that shares weights equals the builtin too.
+                is_equal = original is not builtin and original == builtin and not isinstance(owner, type)
+                replace(patches, owner, name, as_equal(guard, builtin) if is_equal else guard)
                 swaps += [(original, lookup(owner, name))] if isinstance(owner, ModuleType) else []
     patches.rebind(swaps)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import weakref
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from ..base.compat import Mark
 from ..base.protocols import Scale
-from .records import MOST_COPIED, bookkeeping, column_sums, differs
+from .records import MOST_COPIED, bookkeeping, column_sums, differs, has_moved
 
 # The key is the weight's id. A Master holds its weight, so the id stays unique.
 by_weight: weakref.WeakValueDictionary[int, Master] = weakref.WeakValueDictionary()
@@ -27,6 +28,13 @@ class Layout:
         # CUDA's multi-tensor kernels load four elements at a time, from aligned addresses.
         self.padding = -value.numel() % 4
         self.length = value.numel() + self.padding
+
+
+def flat_buffer(layouts: list[Layout], dtype: torch.dtype) -> tuple[Tensor, list[Tensor]]:
+    """Zeros, and a view of them for each layout."""
+    starts = [0, *itertools.accumulate(layout.length for layout in layouts)]
+    flat = torch.zeros(starts[-1], dtype=dtype, device=layouts[0].device)
+    return flat, [flat.as_strided(each.shape, each.strides, start) for each, start in zip(layouts, starts)]
 
 
 class Master:
@@ -93,6 +101,14 @@ class Master:
         assert self.sums is not None
         # A sum that is not finite hides changes, so it counts as changed. Its NaN must not undo a repaired master.
         return mask & (weight == weight) & (column_sums(weight) - self.sums != 0).any()
+
+    def conflict(self) -> Tensor:
+        """Whether a write to the weight displaces one to the master. With only sums, any two writes count."""
+        written = self.written()
+        if self.snapshot is not None:
+            return (written & differs(self.rounded(), self.snapshot)).any()
+        assert self.sums is not None
+        return written.any() & has_moved(self.rounded(), self.sums)
 
     def best(self) -> Tensor:
         """A new fp32 tensor with what the script last put in either copy. Neither copy changes."""

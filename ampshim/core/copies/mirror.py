@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import operator
 import threading
 from typing import Sequence
@@ -11,12 +10,14 @@ import torch
 from torch import Tensor
 
 from ..base.compat import TORCH, copy_each, is_capturing, never_compiled
+from ..base.messages import warn_once
 from ..base.weak import WeakList
-from .masters import Layout, Master
+from .masters import Layout, Master, flat_buffer
 from .perturbations import Perturbations
 from .records import any_true, bookkeeping, column_sums, differs, has_moved, have_moved
+from .signals import IS_CHEAP, Signal
 
-# An optimizer with up to this many weights compares all of them on the device, with no sync, for 8 bytes each.
+# An optimizer with up to this many weights compares all of them on the device, with no sync, for 10 bytes each.
 # For a larger one that would cost too much memory and time, so it reads the verdict on its large tensors back.
 _MOST_FLAT = 2**22
 _version = operator.attrgetter("value._version")
@@ -32,17 +33,13 @@ class _Flat:
         self.masters, self.layouts = masters, [master.layout for master in masters]
         self.params, self.values = [master.param for master in masters], [master.value for master in masters]
         narrow = self.layouts[0].weight_dtype
-        self.weights, self.weight_views = self._buffer(narrow)
-        self.snapshots, self.snapshot_views = self._buffer(narrow)
-        self.wide, self.wide_views = self._buffer(torch.float32)
+        self.weights, self.weight_views = flat_buffer(self.layouts, narrow)
+        self.snapshots, self.snapshot_views = flat_buffer(self.layouts, narrow)
+        self.wide, self.wide_views = flat_buffer(self.layouts, torch.float32)
+        self.signal = Signal(self.layouts[0].device) if IS_CHEAP else None
 
-    def _buffer(self, dtype: torch.dtype) -> tuple[Tensor, list[Tensor]]:
-        starts = [0, *itertools.accumulate(layout.length for layout in self.layouts)]
-        flat = torch.zeros(starts[-1], dtype=dtype, device=self.layouts[0].device)
-        return flat, [flat.as_strided(each.shape, each.strides, start) for each, start in zip(self.layouts, starts)]
-
-    def written(self) -> tuple[Tensor, Tensor]:
-        """Fill the buffers. Returns where the weights were written, and the rounded masters."""
+    def compare(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Fill the buffers. Returns where the weights were written, where they are apart, and the rounded masters."""
         held = [master.snapshot for master in self.masters]
         # A snapshot lies in the buffer of the optimizer that compared it last.
         if not all(map(operator.is_, held, self.snapshot_views)):
@@ -52,10 +49,17 @@ class _Flat:
         copy_each(self.weight_views, self.params)
         copy_each(self.wide_views, self.values)
         rounded = self.wide.to(self.weights.dtype)
-        return differs(self.weights, self.snapshots) & differs(self.weights, rounded), rounded
+        apart = differs(self.weights, rounded)
+        return differs(self.weights, self.snapshots) & apart, apart, rounded
+
+    def conflict(self) -> Tensor:
+        written, _, rounded = self.compare()
+        return written & differs(rounded, self.snapshots)
 
     def take(self) -> None:
-        written = self.written()[0]
+        written, apart, _ = self.compare()
+        if self.signal is not None:
+            self.signal.post(apart.any())
         if TORCH >= (1, 12):
             torch.where(written, self.weights.float(), self.wide, out=self.wide)
         else:
@@ -64,7 +68,7 @@ class _Flat:
         self.snapshots.copy_(self.weights)
 
     def give(self) -> None:
-        written, rounded = self.written()
+        written, _, rounded = self.compare()
         self.weights.copy_(torch.where(written, self.weights, rounded))
         copy_each([param.data for param in self.params], self.weight_views)
         self.snapshots.copy_(rounded)
@@ -90,6 +94,9 @@ class Mirror:
     def hold(self, masters: Sequence[Master]) -> None:
         self.masters, self._layouts, self._flats, self._large = masters, [], [], []
         self._versions, self._perturbations = self._count_writes(), Perturbations()
+        # A snapshot that is made later could not tell a write to the weight from one to its master.
+        with bookkeeping():
+            self._arrange()
 
     def _count_writes(self) -> int:
         return sum(map(_version, self.masters))
@@ -104,6 +111,12 @@ class Mirror:
                     master.follow()
                 if master.layout is not layout:
                     self._perturbations.forget()
+
+    def audit(self, is_due: bool) -> None:
+        """Each audit finds out anew whether the script writes to its masters, as one may do only when it resumes."""
+        if is_due and not self.audited:
+            self._is_written_to = False
+        self.audited = is_due
 
     def before_running(self) -> None:
         """The model is about to run, forward or backward, and the script may have perturbed its weights for that."""
@@ -136,24 +149,29 @@ class Mirror:
     def _written_large(self) -> list[Master]:
         recorded = [(master, master.sums) for master in self._large if master.sums is not None]
         sums = [column_sums(master.param.data) for master, _ in recorded]
-        return [recorded[index][0] for index in have_moved(sums, [before for _, before in recorded])]
+        written = [recorded[index][0] for index in have_moved(sums, [before for _, before in recorded])]
+        _tell_of_conflicts([master.conflict() for master in written])
+        return written
 
-    def _look_for_writes(self) -> None:
+    def _look_for_writes(self, *, is_suspected: bool) -> None:
         """Find out whether the script writes to the masters. If so, sums cannot tell whose a change is."""
-        if self.audited and not self._is_written_to:
-            masks = [differs(flat.written()[1], flat.snapshots) for flat in self._flats]
+        if is_suspected and not self._is_written_to:
+            masks = [differs(flat.compare()[2], flat.snapshots) for flat in self._flats]
             masks += [has_moved(each.rounded(), each.sums) for each in self._large if each.sums is not None]
             self._is_written_to = any_true(masks)
-        for master in self._large if self._is_written_to else ():
-            master.keep_snapshot()
+        if self._is_written_to:
+            _tell_of_conflicts([each.conflict() for each in self._flats])
+            for master in [master for master in self._large if master.snapshot is None]:
+                _tell_of_conflicts([master.conflict()])
+                master.keep_snapshot()
 
     @never_compiled
     def take(self) -> None:
         """Before a step: take over what was written to the weights."""
         with bookkeeping(), _lock:
             self._arrange()
-            self._look_for_writes()
             self._perturbations.clean_up()
+            self._look_for_writes(is_suspected=self.audited)
             for flat in self._flats:
                 flat.take()
             for master in self._written_large() if self._large else ():
@@ -165,7 +183,7 @@ class Mirror:
         """Between steps: pass on what was written to the masters."""
         with bookkeeping(), _lock:
             self._arrange()
-            self._look_for_writes()
+            self._look_for_writes(is_suspected=True)
             if self._is_written_to or self._count_writes() != self._versions:
                 self._perturbations.forget()
             for flat in self._flats:
@@ -198,11 +216,23 @@ class Mirror:
             if master.sums is not None:
                 master.sums = column_sums(weight)
 
+    def has_heard_of_a_write(self) -> bool:
+        """Whether a recent step found the two copies apart. On a GPU, the answer comes a step or so late."""
+        return True in [flat.signal.is_raised() for flat in self._flats if flat.signal is not None]
+
     def before_forward(self, mode_changed: bool) -> None:
-        suspected = self.had_chance and (self.audited or self._is_written_to)
+        suspected = self._is_written_to or (self.had_chance and self.audited)
         if suspected or mode_changed or self.handed_out or self._count_writes() != self._versions:
             self.give()
         self.before_running()
+
+
+def _tell_of_conflicts(masks: list[Tensor]) -> None:
+    if any_true(masks):
+        warn_once(
+            "a weight and its master were both written, with no forward pass or step in between, and the write to the "
+            "master is lost. Write only to the model, or only to amp.master_params(optimizer)."
+        )
 
 
 def before_forward(*, mode_changed: bool) -> None:

@@ -44,7 +44,7 @@ def _total_norm(call: Function, tensors: Tensor | Iterable[Tensor], *args: Any, 
     known = [tensor for cycle in all_cycles() for tensor in cycle.weights.in_model() + cycle.weights.updated()]
     owner_of, given = {id(tensor.grad): tensor for tensor in known}, _listed(tensors)
     owners = [owner_of[id(grad)] if id(grad) in owner_of else _holder_of(grad) for grad in given]
-    return call([each.grad for each in _true(owners)], *args, **kwargs)
+    return call([each.grad for each in _true(owners) if each.grad is not None], *args, **kwargs)
 
 
 def _holder_of(grad: Tensor) -> Any:
@@ -87,7 +87,7 @@ def _with_true_grad(param: Tensor) -> Tensor:
     master = find(param)
     if master is None or param.grad is None:
         return param
-    if master.has_new_grad and master.value.grad is not None:
+    if master.has_new_grad:
         return master.value
     if not is_as_marked(param.grad, master.grad_mark) or master.zeroed:
         return param

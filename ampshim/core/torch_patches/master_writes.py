@@ -9,6 +9,7 @@ from ...patching import Args, Function, Kwargs
 from ..base.compat import NARROW
 from ..base.protocols import Optimizer
 from ..copies.masters import find
+from ..copies.records import bookkeeping
 from ..training import accumulation, attaching
 
 
@@ -23,6 +24,19 @@ def load_from_state_dict(call: Function, module: Module, args: Args, kwargs: Kwa
 
 def load_optimizer_state(call: Function, optimizer: Optimizer, args: Args, kwargs: Kwargs) -> object:
     attaching.adopt_if_mastered(optimizer)
+    return call(*args, **kwargs)
+
+
+def optimizer_setstate(call: Function, optimizer: Optimizer, args: Args, kwargs: Kwargs) -> None:
+    call(*args, **kwargs)
+    attaching.adopt_copy(optimizer)
+
+
+def module_getstate(call: Function, module: Module, args: Args, kwargs: Kwargs) -> object:
+    with bookkeeping():
+        for master in [find(param) for param in module._parameters.values() if param is not None]:
+            if master is not None:
+                master.give()
     return call(*args, **kwargs)
 
 

@@ -61,7 +61,10 @@ def attach(optimizer: Optimizer, *, keeps_masters: bool, exact: bool, adopting: 
         if cycle_of(each) is not stash.cycle:
             methods.replace(each, stash)
         for value, param in vars(each).pop(methods.LINKS, ()):
-            weights.masters.append(masters.obtain(param, exact, value))
+            master = masters.obtain(param, exact, value)
+            if master not in weights.masters:
+                weights.masters.append(master)
+        vars(each).pop(methods.SETTINGS, None)
     weights.swap_late_state()
     if known is None or not adopting:
         weights.configure(keeps_masters=keeps_masters, exact=exact)
@@ -107,6 +110,16 @@ def adopt_if_mastered(optimizer: Optimizer) -> None:
         settings = _settings_of(optimizer)
         if settings is not None and settings.keeps_masters:
             _adopt(optimizer, settings).weights.refresh()
+
+
+def adopt_copy(optimizer: Optimizer) -> None:
+    """A script may write to a copy's weights, or step it, before `scale_loss` has ever been given the copy."""
+    if methods.SETTINGS in vars(optimizer) and cycle_of(optimizer) is None:
+        settings = _Settings(*vars(optimizer)[methods.SETTINGS])
+        weights = attach(optimizer, keeps_masters=settings.keeps_masters, exact=settings.exact, adopting=True).weights
+        weights.expects_checks |= settings.is_dynamic
+        if weights.masters:
+            weights.refresh()
 
 
 def _adopt(optimizer: Optimizer, default: _Settings) -> Cycle:

@@ -6,10 +6,11 @@ from typing import Sequence
 
 from torch import Tensor
 
-from ..base.compat import Mark, is_as_marked, mark
+from ..base.compat import Mark, is_as_marked, mark, never_compiled
 from ..base.messages import warn_once
 from ..copies.masters import Master
 from ..copies.records import any_true, bookkeeping, column_sums, has_moved
+from ..copies.signals import GradientRecord
 
 # Versions show most changes for free. Comparing values costs syncs, so that is done for an optimizer's first steps,
 # and then once in this many. It is a prime, so that it meets what a script does only now and then.
@@ -38,6 +39,8 @@ class Auditor:
     def __init__(self) -> None:
         self.steps = 0
         self.is_due = True
+        self._record = GradientRecord()
+        self._last_called = -_EVERY
         # The weights in this list got scaled gradients from a pass that this optimizer was left out of.
         self.strays: list[Tensor] = []
         self._stray_marks: dict[int, Mark] = {}
@@ -45,9 +48,12 @@ class Auditor:
         # The script zeroes gradients in a way that amp cannot see, or has been told. The next audit looks again.
         self._has_looked = False
 
-    def count_step(self) -> None:
+    def count_step(self, *, is_called_for: bool) -> None:
+        """A sign of a write calls for an audit at once, but not at every step of a script that always writes."""
         self.steps += 1
-        self.is_due = self.steps < _FIRST or self.steps % _EVERY == 0
+        if is_called_for and self.steps - self._last_called >= _EVERY:
+            self._last_called = self.steps
+        self.is_due = self.steps < _FIRST or self.steps % _EVERY == 0 or self.steps - self._last_called < _FIRST
         self._has_looked &= not self.is_due
 
     def add_strays(self, params: Sequence[Tensor]) -> None:
@@ -63,22 +69,28 @@ class Auditor:
         self.strays = [each for each, grad in held if id(grad) not in gone]
         self._stray_marks = {id(each): self._stray_marks[id(each)] for each in self.strays}
 
+    @never_compiled
     def after_pass(self, masters: Sequence[Master]) -> None:
+        with bookkeeping():
+            self._record.keep(masters)
         if self.is_due:
             grads = [(master, master.param.grad) for master in masters]
             with bookkeeping():
                 dense = [(master, grad) for master, grad in grads if grad is not None and not grad.is_sparse]
                 self._sums = [(master, master.grad_mark, column_sums(grad)) for master, grad in dense]
 
-    def check_edits(self, masters: Sequence[Master]) -> None:
+    @never_compiled
+    def check_edits(self, masters: Sequence[Master], *, at_step: bool = False) -> None:
         """The masters have gradients that wait for a step, and the model's own are about to be passed over."""
         sums, self._sums = self._sums, []
         for master in masters:
             grad = master.param.grad
-            if grad is not None and master.has_new_grad and not is_as_marked(grad, master.grad_mark):
+            if grad is not None and (at_step or master.has_new_grad) and not is_as_marked(grad, master.grad_mark):
                 return warn_once(_EDITED)
-        if sums:
-            with bookkeeping():
+        with bookkeeping():
+            if self._record.has_heard_of_an_edit():
+                warn_once(_EDITED)
+            elif sums:
                 same = [(master.param.grad, then) for master, marked, then in sums if master.grad_mark is marked]
                 if any_true([has_moved(grad, then) for grad, then in same if grad is not None]):
                     warn_once(_EDITED)
@@ -89,7 +101,7 @@ class Auditor:
         dropped = [
             grad
             for master, grad in [(master, master.param.grad) for master in masters if not master.has_new_grad]
-            if grad is not None and (not is_as_marked(grad, master.grad_mark) or (self.is_due and not master.zeroed))
+            if grad is not None and not (master.zeroed and is_as_marked(grad, master.grad_mark))
         ]
         kept = set(map(id, direct)) if self.strays else ()
         strays, self.strays = [each.grad for each in self.strays if id(each) in kept and each.grad is not None], []

@@ -190,7 +190,7 @@ class Cycle:
         if self.phase is Phase.EMPTY:
             self._take_plain(strays)
         elif self.phase is Phase.UNSCALED and self.weights.masters:
-            self.auditor.check_edits(self.weights.masters)
+            self.auditor.check_edits(self.weights.masters, at_step=not strays)
             accumulation.drop_discarded(self.weights.masters)
         if self.scaler is None:
             return
@@ -246,8 +246,9 @@ class Cycle:
             self.verdict = Verdict.UNCHECKED
         else:
             self.has_stepped = True
-            self.auditor.count_step()
-            self.weights.mirror.audited = self.auditor.is_due
+            mirror = self.weights.mirror
+            self.auditor.count_step(is_called_for=bool(mirror.masters) and mirror.has_heard_of_a_write())
+            mirror.audit(self.auditor.is_due)
         if self.phase not in SCALED_PHASES:
             self.phase = Phase.EMPTY
         for master in self.weights.masters:

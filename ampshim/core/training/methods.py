@@ -22,6 +22,8 @@ from .stash import Stash
 
 # A pickled or copied optimizer has (master, weight) pairs under this key, by which it finds its model again.
 LINKS = "_ampshim_masters"
+# Under this key it has the settings with which it is attached again as soon as it is loaded.
+SETTINGS = "_ampshim_settings"
 # The optimizers of these packages write only to what their groups list, and only in `step`.
 _KNOWN = ("torch", "apex", "ampshim", "builtins")
 
@@ -152,6 +154,7 @@ def _getstate(cycle: Cycle, original: Callable[[], State]) -> State:
     if not isinstance(state, dict):
         return state
     state = {name: value for name, value in state.items() if not isinstance(value, (WeakMethod, Stash))}
+    state[SETTINGS] = cycle.weights.keeps_masters, cycle.weights.exact, cycle.weights.expects_checks
     if cycle.weights.masters:
         # The copy will take whatever differs from its masters for a write to its model.
         cycle.weights.mirror.give()

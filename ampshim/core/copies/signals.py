@@ -1,0 +1,67 @@
+"""Hearing from the device that a script has changed something, at every step and with no sync."""
+
+from __future__ import annotations
+
+from typing import Sequence
+
+import torch
+from torch import Tensor
+
+from ..base.compat import TORCH, Mark, copy_each, subtract_each
+from .masters import Layout, Master, flat_buffer
+
+# The host may run this many steps ahead of the device before a number that it has not read is overwritten.
+_SLOTS = 32
+# Older torch has no batched copy, and relies on the audits alone.
+IS_CHEAP = TORCH >= (2, 1)
+
+
+class Signal:
+    """The device writes numbers to the host's memory when it gets to them, and the host looks without waiting."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._numbers = torch.zeros(_SLOTS, dtype=torch.float32, device="cpu", pin_memory=device.type == "cuda")
+        self._slots, self._posted = self._numbers.unbind(), 0
+
+    def post(self, number: Tensor) -> None:
+        self._posted += 1
+        self._slots[self._posted % _SLOTS].copy_(number.float(), non_blocking=True)
+
+    def is_raised(self) -> bool:
+        """Whether a positive number has arrived since the last call."""
+        numbers = self._numbers.tolist()
+        if not any(numbers):
+            return False
+        self._numbers.zero_()
+        return any(number > 0 for number in numbers)
+
+
+class GradientRecord:
+    """The small 16-bit gradients as a pass left them. An edit that is made to all of a model's shows in these too."""
+
+    def __init__(self) -> None:
+        self._layouts: list[Layout] = []
+        self._kept: list[tuple[Master, Mark | None]] = []
+
+    def keep(self, masters: Sequence[Master]) -> None:
+        found = [(master, master.param.grad) for master in masters if master.sums is None]
+        dense = [(master, grad) for master, grad in found if grad is not None and not grad.is_sparse]
+        first = dense[0][0].layout if dense and IS_CHEAP else None
+        dense = [each for each in dense if first and each[0].layout.device is first.device]
+        self._kept = [(master, master.grad_mark) for master, _ in dense]
+        layouts = [master.layout for master, _ in dense]
+        if first and layouts != self._layouts:
+            self._layouts, self._signal = layouts, Signal(first.device)
+            self._flat, self._views = flat_buffer(layouts, first.weight_dtype)
+        copy_each(self._views if first else [], [grad for _, grad in dense])
+
+    def has_heard_of_an_edit(self) -> bool:
+        """On a GPU, the answer for one step comes at a later one."""
+        kept, self._kept = self._kept, []
+        grads = [master.param.grad for master, marked in kept if master.grad_mark is marked]
+        same = [grad for grad in grads if grad is not None]
+        if kept and len(same) == len(kept) and self._flat.numel():
+            subtract_each(self._views, same)
+            # After an overflow this is NaN, which raises no signal.
+            self._signal.post(torch.linalg.vector_norm(self._flat, float("inf"), dtype=torch.float32))
+        return bool(kept) and self._signal.is_raised()
