@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..patching import MISSING, Args, Function, Kwargs, Patches
-from .base.compat import NARROW, in_backward, is_compiling
+from .base.compat import NARROW, TORCH, in_backward, is_compiling
 from .base.containers import map_nested
 from .base.protocols import State
 from .base.state import Region, current, installation, thread
@@ -48,15 +48,16 @@ class CastForward:
         # They lose this object when the model goes, or they and it would keep each other alive.
         self._kind, self._attributes = type(module), vars(module)
         self._module = weakref.ref(module, functools.partial(self._attributes.pop, "forward"))
-        self._rebuilt: torch.nn.Module | None = None
+        # Before torch 2.5, torch.compile cannot follow a weak reference.
+        self._held = module if (2, 0) <= TORCH < (2, 5) else None
 
     @property
     def module(self) -> torch.nn.Module:
-        module = self._module()
+        module = self._module() if self._held is None else self._held
         if module is None:
-            self._rebuilt = module = object.__new__(self._kind)
+            self._held = module = object.__new__(self._kind)
             object.__setattr__(module, "__dict__", self._attributes)
-            self._attributes["forward"], self._module = self, weakref.ref(module)
+            self._attributes["forward"] = self
         return module
 
     def __getstate__(self) -> State:

@@ -323,3 +323,20 @@ def test_ops_that_a_model_took_pickle_at_a_later_level(amp):
     held += [torch.add, F.linear, torch.matmul]
     initialize(amp, "O2")
     assert len(pickle.loads(pickle.dumps(held))) == 4
+
+
+@builtin_only
+def test_fx_records_the_function_that_torch_has_now(amp):
+    initialize(amp, "O1")
+    traced = torch.fx.symbolic_trace(nn.Linear(4, 4))
+    assert [node.target is F.linear for node in traced.graph.nodes if node.op == "call_function"] == [True]
+    assert traced(ones()).dtype == torch.half
+
+
+@builtin_only
+@levels("O1", "O2")
+def test_a_layer_and_a_product_compile_whole_and_trace(amp, level):
+    net, _ = initialize(amp, level)
+    compiled = torch.compile(lambda data: torch.matmul(net(data), net(data).T), backend="eager", fullgraph=True)
+    assert compiled(ones()).shape == (2, 2)
+    assert torch.jit.trace(lambda weight: torch.matmul(weight, weight), net.weight)(net.weight).shape == (4, 4)

@@ -25,7 +25,7 @@ HABITS = [
     *[("copy", how, which) for how in ("deepcopy", "pickle") for which in ("copy", "original")],
     ("checkpoint",),
 ]
-_EDITED, _DROPPED = "the model's own gradients were changed", "which fp32 would add to"
+_EDITED, _DROPPED = "the model's own gradients were changed", "own gradients were not zeroed"
 _LEFT_OUT = "no amp.scale_loss for this optimizer"
 # These may go wrong, if a warning that matches the pattern says so.
 RISKS = {

@@ -5,6 +5,7 @@ import inspect
 
 import pytest
 import torch
+import wrapt
 from torch import nn
 
 from ..support.kit import adam, back, close, constant, initialize, levels, needs_torch, ones, sgd, step, told, unwarned
@@ -194,3 +195,29 @@ def test_a_step_with_a_closure_is_skipped_if_the_pass_before_it_overflowed(amp, 
     net, optimizer = initialize(amp, level, constant(), lambda params: Climbing(params, 0.1), loss_scale="dynamic")
     back(amp, net(ones()).float().sum() * 1e9, optimizer)
     assert optimizer.step(lambda: 7) == 7 and close(net.weight, 0.5)
+
+
+def test_a_step_of_the_optimizer_inside_a_wrapper_uses_the_gradients_up(amp):
+    net = amp.initialize(constant(), opt_level="O2", loss_scale=8.0, verbosity=0)
+    optimizer = Plain(net.parameters())
+    for _ in range(2):
+        back(amp, net(ones()).sum(), optimizer)
+        optimizer.inner.step()
+        net.weight.grad.data.zero_()
+    assert close(net.weight, 0.1, 1e-3)
+
+
+def test_a_method_that_another_library_has_wrapped_keeps_its_wrapper(amp):
+    calls = []
+
+    @wrapt.decorator
+    def counted(call, instance, args, kwargs):
+        calls.append(instance)
+        return call(*args, **kwargs)
+
+    class Wrapped(torch.optim.SGD):
+        zero_grad = counted(torch.optim.SGD.zero_grad)
+
+    net, optimizer = initialize(amp, "O2", constant(), lambda params: Wrapped(params, 0.1))
+    step(amp, net, optimizer)
+    assert calls == [optimizer]

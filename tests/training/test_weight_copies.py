@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import gc
+import io
 import pickle
 import weakref
 
@@ -39,6 +40,7 @@ def record(request, monkeypatch):
             monkeypatch.setattr(module, "MOST_COPIED", 0)
         monkeypatch.setattr(mirror, "_MOST_FLAT", 0)
         monkeypatch.setattr(records, "_COLUMNS", 5)
+    return request.param
 
 
 def master(amp, optimizer):
@@ -304,7 +306,7 @@ def test_lazy_layers_train(amp, level):
     assert close(net[1].bias, -0.2, 1e-3)
 
 
-@needs_torch(2, 3)
+@needs_torch(2, 5)
 @levels()
 def test_deleting_a_model_and_its_optimizer_frees_them_at_once(amp, level):
     # torch's first optimizer imports modules, whose frames would hold it.
@@ -404,3 +406,70 @@ def test_an_element_that_is_written_in_both_copies_is_told_of(amp):
     master(amp, optimizer).data.fill_(2)
     with told("both written"):
         net(ones())
+
+
+def decay(weight):
+    weight.mul_(1 - 2**-10)
+
+
+def prune_and_clamp(weight):
+    weight[1].zero_()
+    weight.clamp_(max=0.75)
+
+
+@pytest.mark.parametrize(("write", "first"), [(decay, 1), (prune_and_clamp, -1e4), (prune_and_clamp, -float("inf"))])
+def test_a_write_beside_a_perturbation_lasts(amp, write, first):
+    net, optimizer = initialize(amp, "O2", constant(1.0))
+    net.weight.data[0, 0] = first
+    want = net.weight.detach().clone()
+    for _ in range(4):
+        optimizer.zero_grad()
+        backup = net.weight.data.clone()
+        net.weight.data.add_(0.5)
+        back(amp, net.weight[1].float().sum() * 0, optimizer)
+        write(net.weight.data.copy_(backup))
+        optimizer.step()
+        write(want)
+    assert net.weight.tolist() == want.tolist()
+
+
+def test_a_perturbation_is_seen_after_many_passes(amp):
+    net, optimizer = initialize(amp, "O2")
+    optimizer.zero_grad()
+    start, noise = master(amp, optimizer).detach().clone(), torch.randn(4, 4)
+    for index in range(12):
+        net.weight.data.add_(noise * (index == 10))
+        back(amp, net(ones()).sum() * 0, optimizer)
+    net.weight.data.sub_(noise)
+    optimizer.step()
+    assert close(master(amp, optimizer), start)
+
+
+@needs_torch(2, 3)
+def test_masters_that_were_saved_in_the_older_format_can_be_written(amp):
+    file = io.BytesIO()
+    torch.save(warmed_up(amp), file, _use_new_zipfile_serialization=False)
+    net, optimizer = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    master(amp, optimizer).data.fill_(2)
+    step(amp, net, optimizer, 0)
+    assert close(net.weight, 2)
+
+
+@needs_torch(2, 3)
+@pytest.mark.parametrize("kind", ["custom", "shared"])
+def test_steps_are_not_taken_for_a_scripts_writes(amp, record, kind):
+    from ampshim.diagnose.speed.counting import OpCounter
+
+    class Custom(torch.optim.SGD):
+        def step(self):
+            super().step()
+
+    net = constant()
+    optimizers = [Custom(net.parameters(), 0.1)] if kind == "custom" else [sgd(net.parameters()) for _ in range(2)]
+    amp.initialize(net, optimizers, opt_level="O2", loss_scale=8.0, verbosity=0)
+    for _ in range(4):
+        with OpCounter(net.weight.device) as counter:
+            for optimizer in optimizers:
+                step(amp, net, optimizer)
+    # Sums are read back once for each comparison.
+    assert len(counter.syncs) == (2 if record == "sums" else 0)

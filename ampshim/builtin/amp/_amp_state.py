@@ -49,6 +49,7 @@ def master_params(optimizer: Optimizer) -> Iterator[Tensor]:
 
 
 def _updated_by(optimizer: Optimizer) -> Iterator[Tensor]:
+    attaching.adopt_copy(optimizer)
     cycle = attaching.cycle_of(optimizer)
     if cycle is not None:
         cycle.weights.refresh()

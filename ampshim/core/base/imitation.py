@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from ...patching import Function, Patches
-from .compat import script_table
+from .compat import is_compiling, script_table
 
 
 def lookup(owner: object, name: str) -> Any:
@@ -33,8 +33,16 @@ def as_equal(wrapper: Function, builtin: Function) -> Function:
 
     It pickles as the builtin, also after its level has ended.
     """
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        self, args = args[0], args[1:]
+        # Subclasses, modes and torch.fx compare the function that they are shown with what torch's module has now.
+        if not is_compiling() and torch.overrides.has_torch_function(args):
+            return torch.overrides.handle_torch_function(self, args, *args, **kwargs)
+        return wrapper(*args, **kwargs)
+
     members = {
-        "__call__": lambda *args, **kwargs: wrapper(*args[1:], **kwargs),
+        "__call__": call,
         "__eq__": lambda self, other: other is self or other is builtin,
         "__hash__": lambda self: hash(builtin),
         "__reduce__": lambda self: (operator.getitem, ((builtin,), 0)),

@@ -83,9 +83,10 @@ def _sharing(function: Function, weight_at: int | None, is_method: bool) -> Func
 
     def guard(*args: Any, **kwargs: Any) -> Any:
         if torch.is_grad_enabled() and not is_traced():
-            for weight in args[places]:
-                if may_repeat(weight) and "out" not in kwargs:
-                    args = _with_shared(args, weight)
+            # No variable holds a tensor here, since torch.jit.trace would name its inputs after it.
+            for place in range(len(args))[places]:
+                if may_repeat(args[place]) and "out" not in kwargs:
+                    args = _with_shared(args, args[place])
             if kwargs and may_repeat(kwargs.get("weight")):
                 (kwargs["weight"],) = _with_shared((kwargs["weight"],), kwargs["weight"])
         return function(*args, **kwargs)
@@ -171,11 +172,11 @@ def _guard_library(patches: Patches, rule: Rule, library: ModuleType) -> None:
 def _guard(rule: Rule, function: Function, in_place: bool, only_in_fp32: bool) -> Function:
     policy = policy_of(rule)
     # Without a function mode, the guards serve fp32() too, where any call may need a cast.
-    may_act = policy.may_act if HAS_FUNCTION_MODE or not policy.widens_any_call else lambda args, kwargs: True
+    asks_first = HAS_FUNCTION_MODE or not policy.widens_any_call
     casts_at_o1, composite = rule.guard_casts_at_o1, rule.in_python and rule.policy is Policy.ALWAYS_FLOAT
 
     def guard(*args: Any, **kwargs: Any) -> Any:
-        if not may_act(args, kwargs):
+        if asks_first and not policy.may_act(args, kwargs):
             return function(*args, **kwargs)
         level, region = current.level, thread.region
         is_off = only_in_fp32 or level.dtype is None or (level.is_o1 and region is Region.UNCAST)

@@ -20,7 +20,7 @@ from .signals import IS_CHEAP, Signal
 # An optimizer with up to this many weights compares all of them on the device, with no sync, for 10 bytes each.
 # For a larger one that would cost too much memory and time, so it reads the verdict on its large tensors back.
 _MOST_FLAT = 2**22
-_version = operator.attrgetter("value._version")
+_version, _is_shared = operator.attrgetter("value._version"), operator.attrgetter("shared")
 _mirrors: WeakList[Mirror] = WeakList()
 # One thread may run a model while another steps, and DataParallel runs replicas on several.
 _lock = threading.RLock()
@@ -56,9 +56,9 @@ class _Flat:
         written, _, rounded = self.compare()
         return written & differs(rounded, self.snapshots)
 
-    def take(self) -> None:
+    def take(self, *, signals: bool) -> None:
         written, apart, _ = self.compare()
-        if self.signal is not None:
+        if signals and self.signal is not None:
             self.signal.post(apart.any())
         if TORCH >= (1, 12):
             torch.where(written, self.weights.float(), self.wide, out=self.wide)
@@ -118,16 +118,17 @@ class Mirror:
             self._is_written_to = False
         self.audited = is_due
 
-    def before_running(self) -> None:
+    def before_running(self, *, is_forward: bool) -> None:
         """The model is about to run, forward or backward, and the script may have perturbed its weights for that."""
         if self.audited or self._perturbations.watched:
-            self._look()
+            self._look(is_forward)
 
     @never_compiled
-    def _look(self) -> None:
+    def _look(self, is_forward: bool) -> None:
         with bookkeeping(), _lock:
             self.follow()
-            self._perturbations.look(self.masters if self.audited else list(self._perturbations.watched))
+            masters = self.masters if self.audited else list(self._perturbations.watched)
+            self._perturbations.look(masters, is_forward=is_forward)
 
     def _arrange(self) -> None:
         self.follow()
@@ -149,46 +150,47 @@ class Mirror:
     def _written_large(self) -> list[Master]:
         recorded = [(master, master.sums) for master in self._large if master.sums is not None]
         sums = [column_sums(master.param.data) for master, _ in recorded]
-        written = [recorded[index][0] for index in have_moved(sums, [before for _, before in recorded])]
-        _tell_of_conflicts([master.conflict() for master in written])
-        return written
+        moved = have_moved(sums, [before for _, before in recorded], if_not_finite=True)
+        return [recorded[index][0] for index in moved]
 
-    def _look_for_writes(self, *, is_suspected: bool) -> None:
+    def _look_for_writes(self, written: list[Master], *, is_suspected: bool) -> None:
         """Find out whether the script writes to the masters. If so, sums cannot tell whose a change is."""
         if is_suspected and not self._is_written_to:
             masks = [differs(flat.compare()[2], flat.snapshots) for flat in self._flats]
             masks += [has_moved(each.rounded(), each.sums) for each in self._large if each.sums is not None]
             self._is_written_to = any_true(masks)
-        if self._is_written_to:
-            _tell_of_conflicts([each.conflict() for each in self._flats])
-            for master in [master for master in self._large if master.snapshot is None]:
-                _tell_of_conflicts([master.conflict()])
-                master.keep_snapshot()
+        flats = self._flats if self._is_written_to else []
+        _tell_of_conflicts([each.conflict() for each in flats] + [master.conflict() for master in written])
+        for master in self._large if self._is_written_to else ():
+            master.keep_snapshot()
 
     @never_compiled
-    def take(self) -> None:
-        """Before a step: take over what was written to the weights."""
+    def take(self, *, in_step: bool = False) -> None:
+        """Take over what was written to the weights. A change to the masters `in_step` is the optimizer's own."""
         with bookkeeping(), _lock:
             self._arrange()
             self._perturbations.clean_up()
-            self._look_for_writes(is_suspected=self.audited)
+            written = self._written_large() if self._large else []
+            if not in_step:
+                self._look_for_writes(written, is_suspected=self.audited)
             for flat in self._flats:
-                flat.take()
-            for master in self._written_large() if self._large else ():
+                flat.take(signals=not in_step)
+            for master in written:
                 master.take()
-                self._perturbations.watched[master] = None
+                self._perturbations.suspect(master)
 
     @never_compiled
-    def give(self) -> None:
-        """Between steps: pass on what was written to the masters."""
+    def give(self, *, in_step: bool = False) -> None:
+        """Pass on what was written to the masters."""
         with bookkeeping(), _lock:
             self._arrange()
-            self._look_for_writes(is_suspected=True)
-            if self._is_written_to or self._count_writes() != self._versions:
+            written = self._written_large()
+            if not in_step:
+                self._look_for_writes(written, is_suspected=True)
+            if in_step or self._is_written_to or self._count_writes() != self._versions:
                 self._perturbations.forget()
             for flat in self._flats:
                 flat.give()
-            written = self._written_large()
             for master in written:
                 master.give()
             self._overwrite([master for master in self._large if master not in written])
@@ -200,6 +202,11 @@ class Mirror:
         with bookkeeping(), _lock:
             self._overwrite(self.masters)
             self._perturbations.forget()
+            # Another optimizer of the same weights must not take this step for a script's doing.
+            for mirror in _mirrors.alive() if any(map(_is_shared, self.masters)) else ():
+                if mirror is not self and not set(mirror.masters).isdisjoint(self.masters):
+                    mirror._perturbations.forget()
+                    mirror._versions = mirror._count_writes()
         self._versions, self.handed_out, self.had_chance = self._count_writes(), False, True
 
     @staticmethod
@@ -224,7 +231,7 @@ class Mirror:
         suspected = self._is_written_to or (self.had_chance and self.audited)
         if suspected or mode_changed or self.handed_out or self._count_writes() != self._versions:
             self.give()
-        self.before_running()
+        self.before_running(is_forward=True)
 
 
 def _tell_of_conflicts(masks: list[Tensor]) -> None:

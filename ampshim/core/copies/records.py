@@ -36,12 +36,13 @@ def has_moved(tensor: Tensor, sums: Tensor) -> Tensor:
     return ((column_sums(tensor) - sums).abs() > 0).any()
 
 
-def have_moved(now: list[Tensor], before: list[Tensor]) -> list[int]:
-    """The places at which two lists of sums differ, for a sync on each device. A sum that is not finite always does."""
+def have_moved(now: list[Tensor], before: list[Tensor], *, if_not_finite: bool) -> list[int]:
+    """The places at which two lists of sums differ, for a sync on each device. One that stays infinite may count."""
     moved = []
     for device in {sums.device for sums in now}:
         here = [index for index, sums in enumerate(now) if sums.device == device]
-        changed = torch.cat([now[index] for index in here]) - torch.cat([before[index] for index in here]) != 0
+        change = torch.cat([now[index] for index in here]) - torch.cat([before[index] for index in here])
+        changed = change != 0 if if_not_finite else change.abs() > 0
         if changed.any():
             parts = changed.cpu().split([len(now[index]) for index in here])
             moved += [index for index, part in zip(here, parts) if part.any()]

@@ -47,7 +47,8 @@ class GradientRecord:
         found = [(master, master.param.grad) for master in masters if master.sums is None]
         dense = [(master, grad) for master, grad in found if grad is not None and not grad.is_sparse]
         first = dense[0][0].layout if dense and IS_CHEAP else None
-        dense = [each for each in dense if first and each[0].layout.device is first.device]
+        kind = first and (first.device, first.weight_dtype)
+        dense = [(master, grad) for master, grad in dense if (master.layout.device, master.layout.weight_dtype) == kind]
         self._kept = [(master, master.grad_mark) for master, _ in dense]
         layouts = [master.layout for master, _ in dense]
         if first and layouts != self._layouts:

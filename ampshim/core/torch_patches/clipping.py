@@ -73,12 +73,13 @@ def _true(tensors: list[Tensor]) -> list[Tensor]:
     owned -= {id(param) for cycle in cycles for param in cycle.auditor.strays}
     for index, (tensor, swapped) in enumerate(zip(tensors, true)):
         if id(tensor) not in owned and swapped is tensor and tensor.grad is not None:
-            warn_once(
-                "a clip was given weights that the optimizers of amp.scale_loss do not train. Their gradients still "
-                "carry the loss scale, and spoil the norm. Clip amp.master_params(optimizer), or freeze those weights."
-            )
             if passed[0].weights.masters:
                 true[index] = _stand_in(tensor.grad, passed[0].scale, finite=True)
+            if getattr(tensor, "requires_grad", False):
+                warn_once(
+                    "a clip was given weights that the optimizers of amp.scale_loss do not train. Their gradients "
+                    "carry the loss scale, and spoil the norm. Clip amp.master_params(optimizer), or freeze them."
+                )
     return true
 
 

@@ -73,7 +73,10 @@ def watch_optimizers(patches: Patches) -> None:
 def _before_any_step(optimizer: Optimizer, args: Args, kwargs: Kwargs) -> None:
     if is_compiling():
         return
-    if cycle_of(optimizer) is not None:
+    cycle = cycle_of(optimizer)
+    if cycle is not None:
+        # A wrapper may hold the step that this optimizer had before amp.
+        cycle.weights.inner_steps += optimizer is cycle.weights.find_optimizer()
         if _unattached:
             _unattached.pop(optimizer, None)
     elif optimizer in _unattached:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import traceback
 import weakref
 from typing import Any, Mapping, NamedTuple, Sequence
 
 import torch
 from torch import Tensor
 
-from ..base.compat import NARROW
+from ..base.compat import NARROW, TORCH
 from ..base.protocols import Optimizer, Optimizers, Options
 from ..copies import masters, refusals
 from . import methods
@@ -114,12 +115,17 @@ def adopt_if_mastered(optimizer: Optimizer) -> None:
 
 def adopt_copy(optimizer: Optimizer) -> None:
     """A script may write to a copy's weights, or step it, before `scale_loss` has ever been given the copy."""
-    if methods.SETTINGS in vars(optimizer) and cycle_of(optimizer) is None:
+    if methods.SETTINGS in getattr(optimizer, "__dict__", ()) and cycle_of(optimizer) is None and _has_loaded_values():
         settings = _Settings(*vars(optimizer)[methods.SETTINGS])
         weights = attach(optimizer, keeps_masters=settings.keeps_masters, exact=settings.exact, adopting=True).weights
         weights.expects_checks |= settings.is_dynamic
         if weights.masters:
             weights.refresh()
+
+
+def _has_loaded_values() -> bool:
+    """In torch's older file format, tensors get their values only after all objects have been built."""
+    return TORCH >= (1, 6) and all(frame.f_code.co_name != "_legacy_load" for frame, _ in traceback.walk_stack(None))
 
 
 def _adopt(optimizer: Optimizer, default: _Settings) -> Cycle:

@@ -40,7 +40,8 @@ def replace(optimizer: Optimizer, stash: Stash) -> None:
     originals["__getstate__"] = types.MethodType(getattr(type(optimizer), "__getstate__", vars), optimizer)
     for name, replacement in {**replacements, "__getstate__": _getstate, **_HELPERS}.items():
         if name in _HELPERS or callable(originals[name]):
-            method = _method(replacement, stash.cycle, optimizer, originals.get(name, replacement))
+            original = originals.get(name) or replacement
+            method = _method(replacement, stash.cycle, original, _binder(optimizer, name, original))
             attributes[name] = WeakMethod(method, optimizer)
     attributes["_amp_stash"] = stash
     # apex's FusedSGD can read the scaled 16-bit gradients itself, but only from apex's own scale_loss.
@@ -48,14 +49,27 @@ def replace(optimizer: Optimizer, stash: Stash) -> None:
         attributes["materialize_master_grads"] = True
 
 
-def _method(replacement: Function, cycle: Cycle, optimizer: Optimizer, original: Any) -> Function:
-    """Schedulers unbind `step` and look for their marks on it, so the function has the original's attributes."""
-    function, is_own = getattr(original, "__func__", original), getattr(original, "__self__", None) is optimizer
-    held = None if is_own else original
+def _binder(optimizer: Optimizer, name: str, original: Any) -> Callable[[Optimizer], Function]:
+    """A function that gives the original back, and does not hold the optimizer if that can be helped."""
+    if getattr(original, "__self__", None) is optimizer:
+        if type(original) is types.MethodType:
+            return functools.partial(types.MethodType, original.__func__)
+        # A proxy, such as wrapt's, passes for a method, and its `__func__` is the function without the wrapper.
+        if name not in vars(optimizer):
+            return functools.partial(_bind, inspect.getattr_static(optimizer, name))
+    return lambda _: original
 
-    @functools.wraps(function, assigned=("__name__", "__doc__"))
+
+def _bind(descriptor: Any, optimizer: Optimizer) -> Function:
+    return descriptor.__get__(optimizer, type(optimizer))
+
+
+def _method(replacement: Function, cycle: Cycle, original: Function, bind: Callable[[Optimizer], Function]) -> Function:
+    """Schedulers unbind `step` and look for their marks on it, so the function has the original's attributes."""
+
+    @functools.wraps(getattr(original, "__func__", original), assigned=("__name__", "__doc__"))
     def method(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
-        return replacement(cycle, held or types.MethodType(function, self), *args, **kwargs)
+        return replacement(cycle, bind(self), *args, **kwargs)
 
     return method
 
@@ -98,7 +112,7 @@ def _zero_grad(cycle: Cycle, original: Function, *args: Any, **kwargs: Any) -> A
     if weights.listed is None:
         weights.refresh()
     cycle.discard()
-    is_torchs = getattr(original, "__func__", None) is torch.optim.Optimizer.zero_grad
+    is_torchs = type(original) is types.MethodType and original.__func__ is torch.optim.Optimizer.zero_grad
     # This is all that torch's own does, inside profiler marks that cost a small model 2% of its step.
     if is_torchs and TORCH >= (2, 0) and (not (args or kwargs) or (not args and kwargs == {"set_to_none": True})):
         for group in weights.optimizer.param_groups:
@@ -121,7 +135,7 @@ def _zero_grad(cycle: Cycle, original: Function, *args: Any, **kwargs: Any) -> A
         for master, grad in zip(weights.masters, held):
             master.value.grad = grad
     # A wrapper that accumulates zeroes nothing until it has stepped.
-    if left is ones and ones._version == 0 and (ones != 0).any():
+    if len(weights.attached.references) > 1 and left is ones and ones._version == 0 and (ones != 0).any():
         return result
     accumulation.zero(weights.masters, to_none=left is None)
     if args or kwargs:

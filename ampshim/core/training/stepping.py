@@ -33,7 +33,7 @@ def step(cycle: Cycle, original: Function, *args: Any, **kwargs: Any) -> Any:
         weights.inner_steps += 1
         if not (weights.masters and (weights.has_custom_step or _has_hooks(weights.optimizer))):
             return original(*args, **kwargs)
-        weights.mirror.take()
+        weights.mirror.take(in_step=True)
         return _run_and_mirror(weights, original, args, kwargs)
     weights.refresh()
     if saved_copies.watched:
@@ -72,7 +72,8 @@ def step(cycle: Cycle, original: Function, *args: Any, **kwargs: Any) -> Any:
         if flag is not None:
             del attributes["grad_scale"], attributes["found_inf"]
     # A wrapper that accumulates steps the optimizer inside it only now and then.
-    if weights.inner_steps != inner_steps or not (weights.has_custom_step and len(weights.attached.references) > 1):
+    is_wrapper = weights.has_custom_step and getattr(original, "__self__", weights.optimizer) is not weights.optimizer
+    if weights.inner_steps != inner_steps or not is_wrapper:
         cycle.use_up(skipped=False)
     return result
 
@@ -88,13 +89,13 @@ def _run_and_mirror(weights: Weights, original: Function, args: Args, kwargs: Kw
     with contextlib.ExitStack() as stack:
         if has_hooks:
             hooked: Any = optimizer
-            stack.enter_context(hooked.register_step_pre_hook(lambda *_: mirror.take()))
+            stack.enter_context(hooked.register_step_pre_hook(lambda *_: mirror.take(in_step=True)))
             first = stack.enter_context(hooked.register_step_post_hook(lambda *_: mirror.overwrite()))
             hooked._optimizer_step_post_hooks.move_to_end(first.id, last=False)
         if weights.has_custom_step and mirror.audited:
             stack.enter_context(refusals.unless_masters_are_stepped(optimizer, weights.masters))
         result = original(*args, **kwargs)
-    mirror.take()
+    mirror.take(in_step=True)
     mirror.overwrite()
     return result
 
@@ -145,13 +146,13 @@ def _supervise(cycle: Cycle, closure: Closure) -> Closure:
         calls += 1
         under_way = calls > 1 or versions != [tensor._version for tensor in tensors]
         if weights.masters:
-            weights.mirror.give()
+            weights.mirror.give(in_step=True)
         for _ in range(_RETRIES):
             with inside(region):
                 loss = closure()
             # A custom step may have perturbed the weights for this pass, and mean to restore them.
             if weights.masters and not weights.has_custom_step:
-                weights.mirror.take()
+                weights.mirror.take(in_step=True)
             cycle.complete()
             cycle.read_flag()
             if cycle.verdict is not Verdict.OVERFLOW:
