@@ -27,9 +27,10 @@ class Product(Promote):
             return True
         # Every layer of a model calls with (input, weight, bias, ...), so that form is looked at first.
         if rule.weight_at == 1 and len(args) > 2 and not kwargs:
-            dtype, bias = getattr(args[0], "dtype", None), args[2]
-            if dtype is getattr(args[1], "dtype", 0) and (bias is None or dtype is getattr(bias, "dtype", 0)):
-                return False
+            data, weight, bias = args[:3]
+            if isinstance(data, Tensor) and isinstance(weight, Tensor) and data.dtype is weight.dtype:
+                if bias is None or (isinstance(bias, Tensor) and bias.dtype is data.dtype):
+                    return False
         if rule.sparse:
             # Under autocast, torch's own kernel sees to dense operands.
             return has_sparse(args) or (not current.level.autocast and is_mixed(args, kwargs))
