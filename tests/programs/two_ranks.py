@@ -200,7 +200,7 @@ def writes_by_collectives_reach_the_masters(amp):
         net, optimizer = initialize(amp, "O2", constant(dist.get_rank()))
         step(amp, net, optimizer)
         for tensor in tensors(net):
-            dist.broadcast(tensor, 0)
+            dist.group.WORLD.broadcast(tensor, 0).wait()
         step(amp, net, optimizer)
         assert close(net.weight, -0.4, 1e-3)
 
@@ -268,7 +268,9 @@ def rank_main(rank, engine, folder, tree=None):
         ranks_that_join_early_get_the_scale_and_the_masters(amp, level)
     gradients_averaged_by_hand_are_told_of(amp)
     writes_by_collectives_reach_the_masters(amp)
-    shards_share_a_verdict_at_o1_and_are_refused_at_o2(amp)
+    # torch's sharding asks CUDA about tensors that the stand-in passes off as a GPU's.
+    if engine == "builtin" or engines.DEVICE == "cuda":
+        shards_share_a_verdict_at_o1_and_are_refused_at_o2(amp)
     bfloat16_gradients_are_reduced(amp, parallel.DistributedDataParallel)
     apexs_ddp_takes_what_torchs_does_not(amp)
     sync_batch_norm_sees_the_joined_batch(amp)
