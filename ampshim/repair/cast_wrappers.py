@@ -32,8 +32,7 @@ def promote_in_place(call: Function, _: None, args: Args, kwargs: Kwargs) -> Non
 
 
 def _rule(given: Kwargs) -> Rule | None:
-    name = given["fn"] if given["fn"].endswith("__") else given["fn"].rstrip("_")
-    return RULES.get(name) if wrappers.is_torch_namespace(given["mod"]) else None
+    return RULES.get(given["fn"]) if wrappers.is_torch_namespace(given["mod"]) else None
 
 
 def _guarded(function: Function, given: Kwargs) -> Function:

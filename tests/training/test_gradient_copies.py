@@ -21,6 +21,15 @@ def total(net, factor=1.0):
     return net(ones()).float().sum() * factor
 
 
+@contextlib.contextmanager
+def still_scaled(amp, net, optimizer, where):
+    with contextlib.ExitStack() as block:
+        block.enter_context(amp.scale_loss(total(net), optimizer, delay_unscale="delay" in where)).backward()
+        if "delay" in where:
+            block.close()
+        yield
+
+
 def in_two_halves(params, limit):
     params = list(params)
     norm = nn.utils.get_total_norm([param.grad for param in params])
@@ -62,10 +71,7 @@ def test_the_norm_is_true_after_the_step_too(amp):
 @pytest.mark.parametrize("where", ["inside the block", "after delay_unscale"])
 def test_clipping_scaled_gradients_is_told_of(amp, level, where):
     net, optimizer = initialize(amp, level, constant())
-    with told("still carried the loss scale"), contextlib.ExitStack() as block:
-        block.enter_context(amp.scale_loss(total(net), optimizer, delay_unscale="delay" in where)).backward()
-        if "delay" in where:
-            block.close()
+    with told("still carried the loss scale"), still_scaled(amp, net, optimizer, where):
         clip_grad_norm_(amp.master_params(optimizer), 1.0)
 
 
@@ -136,10 +142,7 @@ def test_a_gan_that_zeroes_in_any_way_is_right_and_not_warned(amp, level, how):
 @pytest.mark.parametrize("where", ["inside the block", "after delay_unscale"])
 def test_a_plain_backward_onto_scaled_gradients_is_told_of(amp, level, where):
     net, optimizer = initialize(amp, level, constant())
-    with told("a loss that is not scaled"), contextlib.ExitStack() as block:
-        block.enter_context(amp.scale_loss(total(net), optimizer, delay_unscale="delay" in where)).backward()
-        if "delay" in where:
-            block.close()
+    with told("a loss that is not scaled"), still_scaled(amp, net, optimizer, where):
         total(net).backward()
 
 

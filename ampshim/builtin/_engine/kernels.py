@@ -126,8 +126,7 @@ def _overloads(rule: Rule) -> Iterator[tuple[str, OpOverload]]:
 @functools.lru_cache(maxsize=None)
 def _kernel(rule: Rule | None, op: OpOverload, device: str) -> Function:
     """Without a rule, the kernel only shields the op from the rules of the ops that it calls."""
-    written = [arg for arg in op._schema.arguments if arg.alias_info is not None and arg.alias_info.is_write]
-    outs, in_place = [arg.name for arg in written if arg.kwarg_only], any(not arg.kwarg_only for arg in written)
+    outs, in_place = writes_of(op)
     policy, devices = None if rule is None else policy_of(rule), (device,)
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
@@ -137,3 +136,9 @@ def _kernel(rule: Rule | None, op: OpOverload, device: str) -> Function:
             return policy.apply(Call(op, args, kwargs, autocast_dtype(device), in_place, outs))
 
     return kernel
+
+
+def writes_of(op: OpOverload) -> tuple[list[str], bool]:
+    """The names of the op's `out` arguments, and whether it writes an operand in place."""
+    written = [arg for arg in op._schema.arguments if arg.alias_info is not None and arg.alias_info.is_write]
+    return [arg.name for arg in written if arg.kwarg_only], any(not arg.kwarg_only for arg in written)

@@ -38,8 +38,7 @@ def _open_rescue_key() -> torch.library.Library:
 
 
 def _rescue_kernel(rule: Rule, op: torch._ops.OpOverload) -> Function:
-    written = [arg for arg in op._schema.arguments if arg.alias_info is not None and arg.alias_info.is_write]
-    outs, in_place = [arg.name for arg in written if arg.kwarg_only], any(not arg.kwarg_only for arg in written)
+    outs, in_place = kernels.writes_of(op)
     policy, key = policy_of(rule), torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, regions.RESCUE_KEY))
 
     def kernel(*args: Any, **kwargs: Any) -> Any:

@@ -15,7 +15,7 @@ from ..copies import masters, refusals
 from . import methods
 from .cycle import Cycle
 from .stash import Stash
-from .weights import Weights
+from .weights import Weights, in_groups
 
 
 class _Settings(NamedTuple):
@@ -107,7 +107,7 @@ def adopt(optimizers: Optimizers, *, keeps_masters: bool, exact: bool) -> list[C
 
 def adopt_if_mastered(optimizer: Optimizer) -> None:
     """torch is about to cast the optimizer's state to the dtype of what its groups list, which must be the masters."""
-    if cycle_of(optimizer) is None and any(param.dtype in NARROW for param in _listed(optimizer)):
+    if cycle_of(optimizer) is None and any(param.dtype in NARROW for param in in_groups(optimizer)):
         settings = _settings_of(optimizer)
         if settings is not None and settings.keeps_masters:
             _adopt(optimizer, settings).weights.refresh()
@@ -138,13 +138,9 @@ def _adopt(optimizer: Optimizer, default: _Settings) -> Cycle:
 
 
 def _settings_of(optimizer: Optimizer) -> _Settings | None:
-    listed = set(map(id, _listed(optimizer)))
+    listed = set(map(id, in_groups(optimizer)))
     found = [each for model, each in list(_models.items()) if not listed.isdisjoint(map(id, model.parameters()))]
     return max(found, default=None)
-
-
-def _listed(optimizer: Optimizer) -> list[Tensor]:
-    return [param for group in optimizer.param_groups for param in group["params"]]
 
 
 def _unwrap(optimizer: Optimizer) -> list[Optimizer]:

@@ -53,15 +53,12 @@ class Weights:
 
         `originals` has, by a weight's id, its fp32 value from before the model was cast.
         """
-        for param in self._in_groups() if self.keeps_masters else ():
+        for param in in_groups(self.optimizer) if self.keeps_masters else ():
             if param.dtype in NARROW and _can_learn(param):
                 self.masters.append(obtain(param, self.exact, originals.get(id(param))))
 
-    def _in_groups(self) -> list[Tensor]:
-        return [param for group in self.optimizer.param_groups for param in group["params"]]
-
     def in_model(self) -> list[Tensor]:
-        direct = self._in_groups() if self.listed is None else self.direct
+        direct = in_groups(self.optimizer) if self.listed is None else self.direct
         return direct + [master.param for master in self.masters]
 
     def updated(self) -> list[Tensor]:
@@ -73,7 +70,7 @@ class Weights:
         listed = [list(map(id, group["params"])) for group in groups]
         if listed == self.listed and not (self._frozen and any(map(_can_learn, self._frozen))):
             return
-        refusals.check_weights(self._in_groups() if self.keeps_masters else ())
+        refusals.check_weights(in_groups(self.optimizer) if self.keeps_masters else ())
         by_value = {id(master.value): master for master in self.masters}
         self.masters, self.direct, self._frozen = [], [], []
         for group in groups:
@@ -135,6 +132,10 @@ class Weights:
         masters = [master for master in self.masters if id(master.param) not in taken]
         taken.update(map(id, self.in_model()))
         return direct, masters
+
+
+def in_groups(optimizer: Optimizer) -> list[Tensor]:
+    return [param for group in optimizer.param_groups for param in group["params"]]
 
 
 def _can_learn(param: Tensor) -> bool:
