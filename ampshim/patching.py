@@ -122,6 +122,8 @@ class Patches:
                 continue
             # With object's own lookup, a lazily loaded module stays unloaded.
             namespace = object.__getattribute__(module, "__dict__")
+            if new_by_id.keys().isdisjoint(map(id, list(namespace.values()))):
+                continue
             # ampshim's own modules are listed under apex's names too.
             if str(namespace.get("__name__")).startswith("ampshim."):
                 continue

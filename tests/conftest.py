@@ -1,6 +1,7 @@
 """Picks the device, and says at the end what the run covered. It imports no torch, which must come after the device."""
 
 import collections
+import gc
 import os
 
 import pytest
@@ -30,6 +31,11 @@ def pytest_configure(config):
         raise pytest.UsageError(f"--device {wanted} cannot be had: {reason}. Leave the option out.") from reason
     process.quick = config.getoption("quick")
     config.pluginmanager.import_plugin("tests.support.fixtures")
+
+
+def pytest_collection_finish():
+    # Each full collection would otherwise walk all of torch's and pytest's objects, for half a second.
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):
