@@ -19,6 +19,7 @@ class Policy(enum.Enum):
     NATIVE = "torch's own promotion"
     SUM = "mask kept finite, eps kept or named"
     SCALE = "mask kept finite"
+    QUOTIENT = "widest input at O1"
     PAIRWISE = "widest input, place by place"
     QUANTIZE = "scale in fp32"
     OBSERVE = "fp32, with its statistics"
@@ -72,8 +73,6 @@ class Rule:
     constant_may_be_tensor: bool = False
     # The op writes its first argument, though its name has no underscore at the end to say so.
     in_place: bool = False
-    # The op has no form that writes its first argument.
-    never_in_place: bool = False
     # The op moves a tensor to the host, and it is the result that is widened.
     to_host: bool = False
     # The op takes its second argument away from its first.
@@ -153,12 +152,14 @@ _APEX = [
     *_rules(Policy.PROMOTE, _MIXED, "bilinear cross dot", added=False),
     *_rules(Policy.NATIVE, "torch promotes mixed operands by itself.", """
         add addcdiv addcmul atan2 cat div eq equal ge gt le lt mul ne stack __div__ __eq__ __ge__ __gt__ __idiv__
-        __itruediv__ __le__ __lt__ __ne__ __rdiv__ __rtruediv__ __truediv__""", added=False),
+        __le__ __lt__ __ne__ __rdiv__ __rtruediv__""", added=False),
     # Only the operators have guards. torch reports `a + b` to subclasses, modes and torch.compile as `Tensor.add`,
     # which they must find to be torch's own.
     *_rules(Policy.SUM, _SUM, "__add__ __iadd__ __isub__ __radd__ __rsub__ __sub__", added=False, in_python=True),
     *_rules(Policy.SCALE, "A mask that is multiplied by -1e9 would overflow fp16.",
             "__imul__ __mul__ __rmul__", added=False, in_python=True),
+    *_rules(Policy.QUOTIENT, "torch would round an fp32 divisor with no dimensions, such as a sum, to 16 bits.",
+            "__itruediv__ __truediv__", added=False, strict=False, in_python=True),
 ]
 
 _ADDED = [
@@ -259,10 +260,9 @@ _QUIRKS: dict[str, dict[str, Any]] = {
     "linalg.matrix_norm": {"takes_order": True, "of_matrices": True},
     "fill index_fill masked_fill": {"constant_may_be_tensor": True},
     "__setitem__": {"in_place": True, "constants_from": 2, "mask_at": 2},
-    "__ipow__ __iadd__ __imul__": {"in_place": True},
+    "__ipow__ __iadd__ __imul__ __itruediv__": {"in_place": True},
     "__isub__": {"in_place": True, "subtracts": True},
-    "__sub__": {"subtracts": True, "never_in_place": True},
-    "__add__ __radd__ __rsub__": {"never_in_place": True},
+    "__sub__": {"subtracts": True},
     "baddbmm": {"mask_at": 0, "autocast_differs": True},
     "clamp clamp_max clip hardtanh": {"takes_bounds": True},
     "clamp_min": {"takes_bounds": True, "floors_norms": True},

@@ -19,6 +19,15 @@ pytestmark = needs_torch(2, 3)
 MIXED = levels("O1", "O2", "O3")
 
 
+class Holder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.product = F.linear
+
+    def forward(self, data):
+        return self.product(data, data)
+
+
 @contextlib.contextmanager
 def told_of_eps():
     told = []
@@ -340,3 +349,36 @@ def test_a_layer_and_a_product_compile_whole_and_trace(amp, level):
     compiled = torch.compile(lambda data: torch.matmul(net(data), net(data).T), backend="eager", fullgraph=True)
     assert compiled(ones()).shape == (2, 2)
     assert torch.jit.trace(lambda weight: torch.matmul(weight, weight), net.weight)(net.weight).shape == (4, 4)
+
+
+@builtin_only
+def test_a_model_that_took_an_op_at_o1_scripts_at_a_later_level(amp):
+    initialize(amp, "O1")
+    net = Holder()
+    initialize(amp, "O2")
+    assert close(torch.jit.script(net)(ones()), 4)
+
+
+SCALARS = {
+    "over its own sum": lambda values: values / values.sum(),
+    "over its own sum, in place": lambda values: operator.itruediv(values.clone(), values.sum()),
+    "a large number over it": lambda values: torch.tensor(1e9) / values,
+    "times a small number": lambda values: values * torch.tensor(1e-8),
+    "times a small number, in place": lambda values: operator.imul(values.clone(), torch.tensor(1e-8)),
+    "a large number times it": lambda values: torch.tensor(-1e9) * values,
+    "plus an eps": lambda values: values * 0 + torch.tensor(1e-8),
+    "taken from a large number": lambda values: torch.tensor(1e5) - values,
+    "less a large number, in place": lambda values: operator.isub(values.clone(), torch.tensor(7e4)),
+}
+
+
+@pytest.mark.parametrize("name", SCALARS)
+def test_an_fp32_operand_with_no_dimensions_keeps_its_range_at_o1(amp, engine, name):
+    if engine == "apex" and "in place" in name:
+        pytest.skip("apex's own rule decides the dtype of an operation in place")
+    values = torch.tensor([2e4, 6e4], requires_grad=True)
+    want = SCALARS[name](values)
+    initialize(amp, "O1")
+    got = SCALARS[name](values.half())
+    assert close(got / want, 1, 1e-3) and got.requires_grad
+    assert got.dtype == (torch.half if "in place" in name else torch.float)

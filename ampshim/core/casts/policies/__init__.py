@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ....rules import Policy, Rule
-from .arithmetic import Pairwise, Scale, Sum
+from .arithmetic import Operator, Pairwise, Scale, Sum
 from .common import Call, Promote
 from .floats import AlwaysFloat, Float, Observe, Quantize, Statistics, Window, asks_for_dtype
 from .products import Attention, Product, Recurrent
@@ -20,6 +20,7 @@ _CLASSES = {
     Policy.PROMOTE: Promote,
     Policy.SUM: Sum,
     Policy.SCALE: Scale,
+    Policy.QUOTIENT: Operator,
     Policy.PAIRWISE: Pairwise,
     Policy.QUANTIZE: Quantize,
     Policy.OBSERVE: Observe,

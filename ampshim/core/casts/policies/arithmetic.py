@@ -1,4 +1,4 @@
-"""The policies of plain arithmetic. torch promotes its operands, so only masks and constants need care."""
+"""The policies of plain arithmetic. torch promotes its operands, so only masks and scalars need care."""
 
 from __future__ import annotations
 
@@ -20,8 +20,8 @@ _NUMBERS = (float, int)
 _LARGEST_SCALE = 2.0**24
 
 
-class Sum(Promote):
-    """Keeps a mask finite where a sum stays in 16 bits, and sees to an eps that the sum would lose."""
+class Operator(Promote):
+    """torch rounds an fp32 operand with no dimensions, such as a sum or a norm, to the other's 16 bits. O1 does not."""
 
     widens_any_call = False
 
@@ -29,15 +29,55 @@ class Sum(Promote):
         if len(args) != 2:
             return False
         first, other = args
-        if not isinstance(first, Tensor) or first.dtype not in NARROW:
+        if not isinstance(first, Tensor):
             return False
         if isinstance(other, Tensor):
-            return other.dtype is not first.dtype and not (self.rule.never_in_place and other.dim())
-        return isinstance(other, _NUMBERS) and other != 0 and not FP16_LEAST <= abs(other) <= FP16_MAX
+            return first.dtype is not other.dtype and (self.rule.in_place or not (first.dim() and other.dim()))
+        return first.dtype in NARROW and isinstance(other, _NUMBERS) and self.minds(other)
+
+    def minds(self, number: float) -> bool:
+        """Whether a call with this constant may need `fit`."""
+        return False
 
     def apply(self, call: Call) -> Any:
-        if not self.may_act(call.args, call.kwargs) or call.kwargs.get("alpha", 1) != 1:
+        if not self.may_act(call.args, call.kwargs) or call.kwargs not in ({}, {"alpha": 1}):
             return call.run()
+        first, other = call.args
+        if isinstance(other, Tensor) and constants.widens_results():
+            if _is_rounded(first, other) and not call.in_place:
+                return call.function(first, other.float())
+            if _is_rounded(other, first):
+                return self.with_scalar(call, first, other)
+        return self.fit(call) if first.dtype in NARROW else call.run()
+
+    def with_scalar(self, call: Call, first: Tensor, scalar: Tensor) -> Any:
+        if not call.in_place:
+            return call.function(first.float(), scalar)
+        # With a dimension, it makes torch compute in fp32. A scalar on the host keeps its precision as it is.
+        return call.function(first, scalar[None] if scalar.device == first.device else scalar)
+
+    def fit(self, call: Call) -> Any:
+        """Run a call whose first operand is 16-bit."""
+        return call.run()
+
+
+def _is_rounded(scalar: Tensor, other: Tensor) -> bool:
+    is_wide_scalar = scalar.dtype is torch.float32 and not scalar.dim()
+    return is_wide_scalar and other.dtype in NARROW and other.dim() > 0 and other.layout is torch.strided
+
+
+class Sum(Operator):
+    """Keeps a mask finite where a sum stays in 16 bits, and sees to an eps that the sum would lose."""
+
+    def minds(self, number: float) -> bool:
+        return number != 0 and not FP16_LEAST <= abs(number) <= FP16_MAX
+
+    def with_scalar(self, call: Call, first: Tensor, scalar: Tensor) -> Any:
+        sign = -1 if self.rule.subtracts else 1
+        fitted = constants.fit_mask(scalar, first.dtype, sign) if call.in_place else scalar
+        return super().with_scalar(call, first, fitted)
+
+    def fit(self, call: Call) -> Any:
         first, other = call.args
         if constants.vanishes(other, first.dtype):
             return constants.widen_or_tell(call)
@@ -53,19 +93,15 @@ class Sum(Promote):
         return call.function(first, other, **call.kwargs)
 
 
-class Scale(Promote):
+class Scale(Operator):
     """Keeps a mask finite that is made by multiplying, as in `(1 - keep) * -1e9`."""
 
-    widens_any_call = False
+    def minds(self, number: float) -> bool:
+        return not -FP16_MAX <= number <= _LARGEST_SCALE
 
-    def may_act(self, args: Args, kwargs: Kwargs) -> bool:
-        return len(args) == 2 and isinstance(args[1], _NUMBERS) and not -FP16_MAX <= args[1] <= _LARGEST_SCALE
-
-    def apply(self, call: Call) -> Any:
-        if call.kwargs or not self.may_act(call.args, call.kwargs):
-            return call.run()
+    def fit(self, call: Call) -> Any:
         first, factor = call.args
-        if not isinstance(first, Tensor) or first.dtype not in NARROW or first.layout is not torch.strided:
+        if isinstance(factor, Tensor) or first.layout is not torch.strided:
             return call.run()
         if not constants.mask_threshold(first.dtype) < abs(factor) < math.inf:
             return call.run()

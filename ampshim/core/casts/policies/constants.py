@@ -68,9 +68,13 @@ def rounds_to_one(value: object, dtype: torch.dtype) -> bool:
     return -half_step / 2 <= excess < -(2.0**-25) or 2.0**-24 < excess <= half_step
 
 
+def widens_results() -> bool:
+    """Whether a call may compute in fp32 for 16 bits. Elsewhere that would change the bits of a run under apex."""
+    return thread.region is Region.FP32 or bool(current.level.autocast)
+
+
 def may_widen(call: Call) -> bool:
-    """Whether the call may give fp32 for 16 bits. Elsewhere that would change the bits of a run under apex."""
-    return not call.written and (thread.region is Region.FP32 or bool(current.level.autocast))
+    return not call.written and widens_results()
 
 
 def widen_or_tell(call: Call) -> Any:
