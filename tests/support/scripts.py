@@ -40,6 +40,8 @@ RISKS = {
     ("clip_delayed",): "clipped while they still carried the loss scale",
     ("write", "state_dict_old"): r"state_dict\(\) was written after the model had changed",
 }
+# The random scripts keep clear of this one, since they could not say when its warning is due.
+CAUSES = {**RISKS, ("late_write",): "has run without a write"}
 ZEROS = ("optimizer", "optimizer", "optimizer", "model", "model", "by_hand", "optimizer_keep", "model_keep")
 # ampshim remembers a small weight by a copy and a large one by sums. These are values for MOST_COPIED and _MOST_FLAT.
 LIMITS = {"small": (2**14, 2**22), "flat": (8, 2**22), "mixed": (8, 0), "large": (0, 0)}

@@ -148,7 +148,7 @@ def describe(run, twin, index):
 
 def check_right_or_told(run, twin):
     """Returns whether the run was right to its end."""
-    causes = [(at, scripts.RISKS[risk]) for at, risk in run.risks]
+    causes = [(at, scripts.CAUSES[risk]) for at, risk in run.risks]
     # A warning must name a risk that the script has run by then.
     for told_at, text in run.told:
         assert any(at < told_at and re.search(cause, text) for at, cause in causes), f"{told_at}: {text} {run.script}"
@@ -173,22 +173,14 @@ def test_a_script_is_right_or_told(play, level):
 
 
 ZERO, PASS, STEP = ("zero", "optimizer"), ("backward", "scaled", (0,), scripts.NAMES, 0), ("step", 0, (), True)
-# The random scripts keep clear of this, which is one step late, as under stock apex, and gets no warning.
-SILENT = {
-    "between audits, the next forward pass misses a script's first write to a master's .data": [
-        ("write", "groups_data", "first", (0,), 0),
-        ("look", False),
-    ],
-}
 
 
 @needs_torch(2, 3)
-@pytest.mark.parametrize(
-    "actions", [pytest.param(SILENT[why], marks=pytest.mark.xfail(reason=why, raises=AssertionError)) for why in SILENT]
-)
-def test_what_the_random_scripts_leave_out_is_right_or_told(play, actions):
+def test_a_first_write_to_a_masters_data_between_audits_is_told_of(play):
+    write = [("risk", ("late_write",)), ("write", "groups_data", "first", (0,), 0)]
+    actions = [*write, ZERO, PASS, STEP, ("look", False)]
     twin = Run(scripts.Script(0, "one", "plain", "small", [ZERO, PASS, STEP] * 2 + actions)).play()
-    check_right_or_told(play(twin.script, "O2"), twin)
+    assert not check_right_or_told(play(twin.script, "O2"), twin)
 
 
 @functools.lru_cache(maxsize=None)

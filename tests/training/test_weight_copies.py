@@ -473,3 +473,57 @@ def test_steps_are_not_taken_for_a_scripts_writes(amp, record, kind):
                 step(amp, net, optimizer)
     # Sums are read back once for each comparison.
     assert len(counter.syncs) == (2 if record == "sums" else 0)
+
+
+def test_a_step_of_another_optimizer_does_not_hide_a_write_to_a_master(amp):
+    net = nn.Sequential(constant(), constant())
+    both, second = sgd(net.parameters()), sgd(net[1].parameters())
+    amp.initialize(net, [both, second], opt_level="O2", loss_scale=8.0, verbosity=0)
+    for optimizer in (both, second) * 3:
+        step(amp, net, optimizer, 0)
+    back(amp, net(ones()).sum() * 0, [both, second])
+    through_groups(both).detach().fill_(1)
+    second.step()
+    assert close(net(ones()), 8)
+
+
+@needs_torch(2, 1)
+@pytest.mark.parametrize("record", ["snapshots"], indirect=True)
+def test_a_write_to_the_groups_that_begins_late_is_told_of_and_then_followed(amp, record):
+    net, optimizer = warmed_up(amp)
+    through_groups(optimizer).data.add_(1)
+    with told("has run without"):
+        for _ in range(2):
+            step(amp, net, optimizer, 0)
+            net.weight.sum().item()
+    # The wait takes in an audit that finds no write.
+    for _ in range(100):
+        step(amp, net, optimizer, 0)
+    through_groups(optimizer).data.fill_(1)
+    assert close(net(ones()), 4)
+
+
+@pytest.mark.parametrize("how", ["master_params", "in place", "data, in an audit"])
+def test_a_pass_that_goes_around_the_model_and_misses_a_write_is_told_of(amp, how):
+    net, optimizer = initialize(amp, "O2", nn.Sequential(constant()))
+
+    def around(data):
+        return net[0](data.half())
+
+    for _ in range(1 if "audit" in how else 3):
+        master(amp, optimizer)
+        step(amp, around, optimizer, 0)
+    SHIFTS.get(how, lambda *_: through_groups(optimizer).data.add_(1))(amp, net, optimizer)
+    with told("has run without"):
+        step(amp, around, optimizer, 0)
+    through_groups(optimizer).detach().add_(1)
+    optimizer._master_params_to_model_params()
+    assert close(around(ones()), 10)
+
+
+@levels("O2", "O3")
+def test_weights_that_share_their_data_are_named_before_the_cast_parts_them(amp, level):
+    net = nn.Sequential(constant(), constant(), nn.GRU(4, 4))
+    net[1].weight.data = net[0].weight.data.t()
+    with told("'0.weight' and '1.weight' share their memory"):
+        initialize(amp, level, net)

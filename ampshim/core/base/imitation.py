@@ -12,6 +12,7 @@ import torch
 
 from ...patching import Function, Patches
 from .compat import is_compiling, script_table
+from .state import installation
 
 
 def lookup(owner: object, name: str) -> Any:
@@ -61,6 +62,7 @@ def replace(patches: Patches, owner: object, name: str, wrapper: Function) -> No
     elif isinstance(owner, type):
         wrapper.__module__, wrapper.__qualname__ = owner.__module__, f"{owner.__qualname__}.{name}"
     table = script_table()
-    if id(original) in table:
-        patches.set(table, id(wrapper), table[id(original)])
+    # A model may hold the wrapper after its level has ended. The claim keeps it alive, so that its id stays unique.
+    if id(original) in table and installation.patches.claim((id(wrapper), wrapper)):
+        installation.patches.set(table, id(wrapper), table[id(original)])
     patches.set(owner, name, wrapper, getattr(wrapper, "live", None))

@@ -49,6 +49,8 @@ class Master:
         # An exact master's full precision goes into the model's checkpoints. Those of apex hold the rounded weight.
         self.exact = exact
         self.layout = Layout(value, param.dtype)
+        # The master had this version when the weight last got its value.
+        self.given_version = value._version
         # This is where the weight lay when `follow` last ran.
         self.place: object = None
         # The record is a `snapshot` of a small weight. A large one has `sums`, and a snapshot only if it is given one.

@@ -6,72 +6,29 @@ import operator
 import threading
 from typing import Sequence
 
-import torch
 from torch import Tensor
 
-from ..base.compat import TORCH, copy_each, is_capturing, never_compiled
+from ..base.compat import copy_each, is_capturing, never_compiled
 from ..base.messages import warn_once
 from ..base.weak import WeakList
-from .masters import Layout, Master, flat_buffer
+from .flats import Flat
+from .masters import Layout, Master
 from .perturbations import Perturbations
-from .records import any_true, bookkeeping, column_sums, differs, has_moved, have_moved
-from .signals import IS_CHEAP, Signal
+from .records import any_true, bookkeeping, column_sums, has_moved, have_moved
 
-# An optimizer with up to this many weights compares all of them on the device, with no sync, for 10 bytes each.
+# An optimizer with up to this many weights compares all of them on the device, with no sync, for 12 bytes each.
 # For a larger one that would cost too much memory and time, so it reads the verdict on its large tensors back.
 _MOST_FLAT = 2**22
-_version, _is_shared = operator.attrgetter("value._version"), operator.attrgetter("shared")
+_version, _given_version, _is_shared = map(operator.attrgetter, ("value._version", "given_version", "shared"))
 _mirrors: WeakList[Mirror] = WeakList()
 # One thread may run a model while another steps, and DataParallel runs replicas on several.
 _lock = threading.RLock()
 
-
-class _Flat:
-    """Masters of one device and dtype, which flat buffers let a few ops compare all at once."""
-
-    def __init__(self, masters: list[Master]) -> None:
-        self.masters, self.layouts = masters, [master.layout for master in masters]
-        self.params, self.values = [master.param for master in masters], [master.value for master in masters]
-        narrow = self.layouts[0].weight_dtype
-        self.weights, self.weight_views = flat_buffer(self.layouts, narrow)
-        self.snapshots, self.snapshot_views = flat_buffer(self.layouts, narrow)
-        self.wide, self.wide_views = flat_buffer(self.layouts, torch.float32)
-        self.signal = Signal(self.layouts[0].device) if IS_CHEAP else None
-
-    def compare(self) -> tuple[Tensor, Tensor, Tensor]:
-        """Fill the buffers. Returns where the weights were written, where they are apart, and the rounded masters."""
-        held = [master.snapshot for master in self.masters]
-        # A snapshot lies in the buffer of the optimizer that compared it last.
-        if not all(map(operator.is_, held, self.snapshot_views)):
-            copy_each(self.snapshot_views, [snapshot for snapshot in held if snapshot is not None])
-            for master, view in zip(self.masters, self.snapshot_views):
-                master.snapshot = view
-        copy_each(self.weight_views, self.params)
-        copy_each(self.wide_views, self.values)
-        rounded = self.wide.to(self.weights.dtype)
-        apart = differs(self.weights, rounded)
-        return differs(self.weights, self.snapshots) & apart, apart, rounded
-
-    def conflict(self) -> Tensor:
-        written, _, rounded = self.compare()
-        return written & differs(rounded, self.snapshots)
-
-    def take(self, *, signals: bool) -> None:
-        written, apart, _ = self.compare()
-        if signals and self.signal is not None:
-            self.signal.post(apart.any())
-        if TORCH >= (1, 12):
-            torch.where(written, self.weights.float(), self.wide, out=self.wide)
-        else:
-            self.wide.copy_(torch.where(written, self.weights.float(), self.wide))
-        copy_each(self.values, self.wide_views)
-        self.snapshots.copy_(self.weights)
-
-    def give(self) -> None:
-        written, _, rounded = self.compare()
-        self.weights.copy_(torch.where(written, self.weights, rounded))
-        copy_each([param.data for param in self.params], self.weight_views)
-        self.snapshots.copy_(rounded)
+_MISSED = (
+    "the model has run without a write to its master weights. That happens if it is compiled, if a part of it is "
+    "called directly, or if the write goes through `.data` of what optimizer.param_groups lists. Call "
+    "optimizer._master_params_to_model_params() after such a write, or write to the model's own weights."
+)
 
 
 class Mirror:
@@ -80,26 +37,30 @@ class Mirror:
     def __init__(self) -> None:
         self.masters: Sequence[Master] = ()
         self._layouts: list[Layout] = []
-        self._flats: list[_Flat] = []
+        self._flats: list[Flat] = []
         self._large: list[Master] = []
-        self._versions = 0
         self._perturbations = Perturbations()
         # While the optimizer is audited, syncs are spent on finding out whether the script writes to its masters.
         self.audited = True
-        self._is_written_to = False
+        self._is_written_to = self._was_written_to = self._has_missed_a_write = False
         # Since the masters were last passed on, the script has asked for them, or a pass or a step has ended.
         self.handed_out = self.had_chance = False
         _mirrors.add(self)
 
     def hold(self, masters: Sequence[Master]) -> None:
         self.masters, self._layouts, self._flats, self._large = masters, [], [], []
-        self._versions, self._perturbations = self._count_writes(), Perturbations()
+        self._perturbations = Perturbations()
         # A snapshot that is made later could not tell a write to the weight from one to its master.
         with bookkeeping():
             self._arrange()
 
-    def _count_writes(self) -> int:
-        return sum(map(_version, self.masters))
+    def _has_new_versions(self) -> bool:
+        return list(map(_version, self.masters)) != list(map(_given_version, self.masters))
+
+    def _may_lag(self) -> bool:
+        """Whether there is cause to look for a write to the masters that the model has yet to get."""
+        is_suspected = self.audited and (self.had_chance or self._was_written_to)
+        return self.handed_out or is_suspected or self._has_new_versions()
 
     def follow(self) -> None:
         """Bring the masters in line with any weight that has moved."""
@@ -115,16 +76,31 @@ class Mirror:
     def audit(self, is_due: bool) -> None:
         """Each audit finds out anew whether the script writes to its masters, as one may do only when it resumes."""
         if is_due and not self.audited:
-            self._is_written_to = False
+            self._was_written_to, self._is_written_to = self._is_written_to, self._has_missed_a_write
         self.audited = is_due
 
-    def before_running(self, *, is_forward: bool) -> None:
-        """The model is about to run, forward or backward, and the script may have perturbed its weights for that."""
-        if self.audited or self._perturbations.watched:
-            self._look(is_forward)
+    @never_compiled
+    def before_pass(self) -> None:
+        """The model has run forward, and is about to run backward. It should have had every write to the masters."""
+        with bookkeeping(), _lock:
+            self._arrange()
+            for flat in self._flats:
+                flat.note_lag()
+            if not self._has_missed_a_write and self._may_lag():
+                for flat in self._flats:
+                    flat.gather()
+                if self._have_masters_moved():
+                    self._tell_of_miss()
+            if self.audited or self._perturbations.watched:
+                self._look(is_forward=False)
+
+    def _tell_of_miss(self) -> None:
+        self._is_written_to = self._has_missed_a_write = True
+        warn_once(_MISSED)
 
     @never_compiled
-    def _look(self, is_forward: bool) -> None:
+    def _look(self, *, is_forward: bool) -> None:
+        """The script may have perturbed the weights for this run of the model."""
         with bookkeeping(), _lock:
             self.follow()
             masters = self.masters if self.audited else list(self._perturbations.watched)
@@ -144,7 +120,7 @@ class Mirror:
                 master.sums = None
             if master.sums is None:
                 kinds.setdefault((master.layout.device, master.layout.weight_dtype), []).append(master)
-        self._layouts, self._flats = layouts, list(map(_Flat, kinds.values()))
+        self._layouts, self._flats = layouts, list(map(Flat, kinds.values()))
         self._large = [master for master in self.masters if master.sums is not None]
 
     def _written_large(self) -> list[Master]:
@@ -153,12 +129,20 @@ class Mirror:
         moved = have_moved(sums, [before for _, before in recorded], if_not_finite=True)
         return [recorded[index][0] for index in moved]
 
+    def _gather(self) -> list[Master]:
+        """Bring the flats' comparisons up to date. Returns the large weights that were written."""
+        for flat in self._flats:
+            flat.gather()
+        return self._written_large() if self._large else []
+
+    def _have_masters_moved(self) -> bool:
+        large = [has_moved(each.rounded(), each.sums) for each in self._large if each.sums is not None]
+        return any_true([flat.lag() for flat in self._flats] + large)
+
     def _look_for_writes(self, written: list[Master], *, is_suspected: bool) -> None:
         """Find out whether the script writes to the masters. If so, sums cannot tell whose a change is."""
         if is_suspected and not self._is_written_to:
-            masks = [differs(flat.compare()[2], flat.snapshots) for flat in self._flats]
-            masks += [has_moved(each.rounded(), each.sums) for each in self._large if each.sums is not None]
-            self._is_written_to = any_true(masks)
+            self._is_written_to = self._have_masters_moved()
         flats = self._flats if self._is_written_to else []
         _tell_of_conflicts([each.conflict() for each in flats] + [master.conflict() for master in written])
         for master in self._large if self._is_written_to else ():
@@ -170,7 +154,7 @@ class Mirror:
         with bookkeeping(), _lock:
             self._arrange()
             self._perturbations.clean_up()
-            written = self._written_large() if self._large else []
+            written = self._gather()
             if not in_step:
                 self._look_for_writes(written, is_suspected=self.audited)
             for flat in self._flats:
@@ -184,17 +168,17 @@ class Mirror:
         """Pass on what was written to the masters."""
         with bookkeeping(), _lock:
             self._arrange()
-            written = self._written_large()
+            written = self._gather()
             if not in_step:
                 self._look_for_writes(written, is_suspected=True)
-            if in_step or self._is_written_to or self._count_writes() != self._versions:
+            if in_step or self._is_written_to or self._has_new_versions():
                 self._perturbations.forget()
             for flat in self._flats:
                 flat.give()
             for master in written:
                 master.give()
             self._overwrite([master for master in self._large if master not in written])
-            self._versions, self.handed_out, self.had_chance = self._count_writes(), False, False
+            self._note_given(had_chance=False)
 
     @never_compiled
     def overwrite(self) -> None:
@@ -206,8 +190,12 @@ class Mirror:
             for mirror in _mirrors.alive() if any(map(_is_shared, self.masters)) else ():
                 if mirror is not self and not set(mirror.masters).isdisjoint(self.masters):
                     mirror._perturbations.forget()
-                    mirror._versions = mirror._count_writes()
-        self._versions, self.handed_out, self.had_chance = self._count_writes(), False, True
+        self._note_given(had_chance=True)
+
+    def _note_given(self, *, had_chance: bool) -> None:
+        for master in self.masters:
+            master.given_version = master.value._version
+        self.handed_out, self.had_chance = False, had_chance
 
     @staticmethod
     def _overwrite(masters: Sequence[Master]) -> None:
@@ -224,14 +212,17 @@ class Mirror:
                 master.sums = column_sums(weight)
 
     def has_heard_of_a_write(self) -> bool:
-        """Whether a recent step found the two copies apart. On a GPU, the answer comes a step or so late."""
-        return True in [flat.signal.is_raised() for flat in self._flats if flat.signal is not None]
+        """Whether a recent step found a weight written. On a GPU, the answer comes a step or so late."""
+        heard = [flat.signal.read() for flat in self._flats if flat.signal is not None]
+        if any(lagged for _, lagged in heard):
+            self._tell_of_miss()
+        return any(moved for moved, _ in heard)
 
     def before_forward(self, mode_changed: bool) -> None:
-        suspected = self._is_written_to or (self.had_chance and self.audited)
-        if suspected or mode_changed or self.handed_out or self._count_writes() != self._versions:
+        if mode_changed or self._is_written_to or self._may_lag():
             self.give()
-        self.before_running(is_forward=True)
+        if self.audited or self._perturbations.watched:
+            self._look(is_forward=True)
 
 
 def _tell_of_conflicts(masks: list[Tensor]) -> None:

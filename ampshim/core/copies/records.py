@@ -49,11 +49,12 @@ def have_moved(now: list[Tensor], before: list[Tensor], *, if_not_finite: bool) 
     return moved
 
 
-def differs(first: Tensor, second: Tensor) -> Tensor:
+def differs(first: Tensor, second: Tensor, out: Tensor | None = None) -> Tensor:
     """Where two tensors differ. A NaN that has stayed a NaN does not."""
     if first.dtype in NARROW and TORCH >= (1, 11):
-        return first.view(torch.int16) != second.view(torch.int16)
-    return (first != second) & ((first == first) | (second == second))
+        return torch.ne(first.view(torch.int16), second.view(torch.int16), out=out)
+    mask = (first != second) & ((first == first) | (second == second))
+    return mask if out is None else out.copy_(mask)
 
 
 def any_true(masks: list[Tensor]) -> bool:

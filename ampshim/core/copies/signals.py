@@ -19,21 +19,22 @@ IS_CHEAP = TORCH >= (2, 1)
 class Signal:
     """The device writes numbers to the host's memory when it gets to them, and the host looks without waiting."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._numbers = torch.zeros(_SLOTS, dtype=torch.float32, device="cpu", pin_memory=device.type == "cuda")
-        self._slots, self._posted = self._numbers.unbind(), 0
+    def __init__(self, device: torch.device, dtype: torch.dtype, width: int) -> None:
+        self._width, pinned = width, device.type == "cuda"
+        self._numbers = torch.zeros(_SLOTS * width, dtype=dtype, device="cpu", pin_memory=pinned)
+        self._slots, self._posted = self._numbers.split(width), 0
 
-    def post(self, number: Tensor) -> None:
+    def post(self, numbers: Tensor) -> None:
         self._posted += 1
-        self._slots[self._posted % _SLOTS].copy_(number.float(), non_blocking=True)
+        self._slots[self._posted % _SLOTS].copy_(numbers, non_blocking=True)
 
-    def is_raised(self) -> bool:
-        """Whether a positive number has arrived since the last call."""
+    def read(self) -> list[bool]:
+        """For each place in a post, whether a positive number has arrived there since the last call."""
         numbers = self._numbers.tolist()
         if not any(numbers):
-            return False
+            return [False] * self._width
         self._numbers.zero_()
-        return any(number > 0 for number in numbers)
+        return [any(number > 0 for number in numbers[place :: self._width]) for place in range(self._width)]
 
 
 class GradientRecord:
@@ -52,7 +53,7 @@ class GradientRecord:
         self._kept = [(master, master.grad_mark) for master, _ in dense]
         layouts = [master.layout for master, _ in dense]
         if first and layouts != self._layouts:
-            self._layouts, self._signal = layouts, Signal(first.device)
+            self._layouts, self._signal = layouts, Signal(first.device, torch.float32, 1)
             self._flat, self._views = flat_buffer(layouts, first.weight_dtype)
         copy_each(self._views if first else [], [grad for _, grad in dense])
 
@@ -65,4 +66,4 @@ class GradientRecord:
             subtract_each(self._views, same)
             # After an overflow this is NaN, which raises no signal.
             self._signal.post(torch.linalg.vector_norm(self._flat, float("inf"), dtype=torch.float32))
-        return bool(kept) and self._signal.is_raised()
+        return bool(kept) and self._signal.read()[0]

@@ -124,8 +124,7 @@ class Weights:
         """
         self.refresh()
         if self.masters:
-            self.mirror.follow()
-            self.mirror.before_running(is_forward=False)
+            self.mirror.before_pass()
         if taken is None:
             return self.direct, self.masters
         direct = [param for param in self.direct if id(param) not in taken]
