@@ -43,7 +43,8 @@ def provide_amp(patches: Patches) -> None:
         patches.set(sys.modules, "apex", package)
     patches.set(sys.modules["apex"], "amp", amp)
     if old is not None:
-        _redirect(patches, old, amp, [name for name in amp.__all__ if hasattr(old, name)], (old, amp))
+        names = [name for name in amp.__all__ if hasattr(old, name)]
+        _redirect(patches, [(old, amp), *((getattr(old, name), getattr(amp, name)) for name in names)])
 
 
 def answer_probes(patches: Patches) -> None:
@@ -54,29 +55,35 @@ def answer_probes(patches: Patches) -> None:
 def provide_the_rest(patches: Patches) -> None:
     package = sys.modules["apex"]
     real = None if package.__file__ == _OWN_FILE else find_apex()
+    swaps = []
     for name in _OTHERS:
         if real is None or not real.has(name):
             patches.set(package, name, _alias(patches, name))
         elif name in _EXTENSIONS:
-            _complete(patches, name)
+            swaps += _complete(patches, name)
+    _redirect(patches, swaps)
 
 
-def _complete(patches: Patches, name: str) -> None:
-    """Replace the classes of a real module if its extension is missing. Otherwise add only those that it lacks."""
+def _complete(patches: Patches, name: str) -> list[tuple[object, object]]:
+    """Replace the classes of a real module if its extension is missing. Otherwise add only those that it lacks.
+
+    Returns each class that was replaced, with its replacement.
+    """
     theirs, ours = importlib.import_module(f"apex.{name}"), importlib.import_module(_BUILTIN + name)
     # apex.parallel has a fallback in Python, but that needs CUDA streams.
     usable = extension_error(_EXTENSIONS[name]) is None or (name == "parallel" and has_gpu())
-    pairs = [(theirs, ours)]
+    pairs, swaps = [(theirs, ours)], []
     for module_name, module in _submodules(name).items():
         if module_name in sys.modules and module is not ours and not module_name.endswith(".LARC"):
             pairs.append((sys.modules[module_name], module))
     for real, supplied in pairs:
         names = [each for each in supplied.__all__ if not isinstance(getattr(supplied, each), ModuleType)]
         present = [] if usable else [each for each in names if hasattr(real, each)]
-        _redirect(patches, real, supplied, present)
+        swaps += [(getattr(real, each), getattr(supplied, each)) for each in present]
         for each in names:
             if each in present or not hasattr(real, each):
                 patches.set(real, each, getattr(supplied, each))
+    return swaps
 
 
 def extension_error(name: str) -> str | None:
@@ -88,9 +95,9 @@ def extension_error(name: str) -> str | None:
     return None
 
 
-def _redirect(patches: Patches, old: object, new: object, names: list[str], *more: tuple[object, object]) -> None:
+def _redirect(patches: Patches, swaps: list[tuple[object, object]]) -> None:
     """Reach the scripts that imported these names before `install`. apex's own modules keep what they have."""
-    patches.rebind([*more, *((getattr(old, name), getattr(new, name)) for name in names)], spare=("apex",))
+    patches.rebind(swaps, spare=("apex",))
 
 
 def _alias(patches: Patches, name: str) -> ModuleType:
@@ -102,11 +109,9 @@ def _alias(patches: Patches, name: str) -> ModuleType:
 
 
 def _submodules(name: str) -> dict[str, ModuleType]:
-    found = {
-        "apex." + full[len(_BUILTIN) :]: module
-        for full, module in list(sys.modules.items())
-        if (full + ".").startswith(f"{_BUILTIN}{name}.")
-    }
+    package = _BUILTIN + name
+    inside = [package, *(full for full in list(sys.modules) if full.startswith(package + "."))]
+    found = {"apex." + full[len(_BUILTIN) :]: sys.modules[full] for full in inside}
     for module in list(found.values()):
         found.update({f"apex.{alias}": value for alias, value in getattr(module, "_ALIASES", {}).items()})
     return found

@@ -11,12 +11,11 @@ from .apex_modules import amp, amp_state
 
 
 def supply_state_dict(patches: Patches) -> None:
-    for new in (state_dict, load_state_dict):
-        old = getattr(amp(), new.__name__, None)
+    pairs = [(getattr(amp(), new.__name__, None), new) for new in (state_dict, load_state_dict)]
+    for old, new in pairs:
         if old is None:
             patches.set(amp(), new.__name__, new)
-        else:
-            patches.rebind([(old, new)])
+    patches.rebind([(old, new) for old, new in pairs if old is not None])
 
 
 def update_scale(call: Function, scaler: LossScale, args: Args, kwargs: Kwargs) -> bool:
