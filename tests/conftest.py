@@ -39,7 +39,7 @@ def pytest_collection_finish():
 
 
 def pytest_runtest_setup(item):
-    if process.quick and item.get_closest_marker("slow"):
+    if process.quick and (item.get_closest_marker("slow") or item.get_closest_marker("many_cases")):
         pytest.skip(process.NOT_QUICK)
 
 

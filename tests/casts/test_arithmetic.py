@@ -64,6 +64,7 @@ MASKINGS = {
 
 @MIXED
 @pytest.mark.parametrize("masking", MASKINGS)
+@pytest.mark.many_cases
 def test_a_row_that_is_masked_whole_stays_even(amp, level, masking):
     scores = torch.tensor([[1.0, 2, 3], [1, 2, 3]])
     want = MASKINGS[masking](scores.clone(), hidden()).softmax(-1)
@@ -146,6 +147,7 @@ NAMED = {
 
 @MIXED
 @pytest.mark.parametrize("name", [*WIDENED, *NAMED])
+@pytest.mark.many_cases
 def test_an_eps_that_16_bits_lose_is_kept_or_named_once(amp, engine, level, name):
     function = {**WIDENED, **NAMED}[name]
     want = function(torch.tensor([0.0, 1]))

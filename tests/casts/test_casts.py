@@ -35,6 +35,7 @@ HIDE = [False, False, True, True]
         lambda t, hide: (t[2:].fill_(-1e9), t.clamp(min=-1e9))[1],
     ],
 )
+@pytest.mark.many_cases
 def test_a_huge_mask_constant_becomes_the_lowest_half(amp, level, mask):
     initialize(amp, level)
     assert mask(torch.ones(4).half(), torch.tensor(HIDE)).tolist() == [1, 1, -65504, -65504]
@@ -66,6 +67,7 @@ def test_infinities_fp32_constants_and_large_indices_are_kept(amp, level):
         lambda table, rows, values: table[:2].lerp_(values, 1.0),
     ],
 )
+@pytest.mark.many_cases
 def test_a_write_lands_in_its_destination(amp, level, dtypes, write):
     initialize(amp, level)
     table, values = torch.zeros(4, dtype=dtypes[0]), torch.full((2,), 3.0, dtype=dtypes[1], requires_grad=True)
@@ -87,6 +89,7 @@ def test_a_write_lands_in_its_destination(amp, level, dtypes, write):
         (lambda out: torch.linalg.pinv(ones(2, 2).half(), out=out), 0.25),
     ],
 )
+@pytest.mark.many_cases
 def test_out_is_written_and_returned(amp, level, out_dtype, call, value):
     initialize(amp, level)
     out = torch.zeros(0, dtype=out_dtype)

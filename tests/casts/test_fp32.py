@@ -35,6 +35,7 @@ def big(*shape):
         lambda: torch.mm(big(2, 2), big(2, 2), out=torch.zeros(2, 2)),
     ],
 )
+@pytest.mark.many_cases
 def test_products_compute_in_fp32(amp, level, product):
     initialize(amp, level)
     with ampshim.fp32():
@@ -46,6 +47,7 @@ def test_products_compute_in_fp32(amp, level, product):
     "kind", [nn.GRU, nn.LSTM, nn.RNN, nn.LSTMCell, lambda *_: nn.TransformerEncoderLayer(4, 2, 8, 0.0)]
 )
 @pytest.mark.parametrize("dtype", [torch.half, torch.float])
+@pytest.mark.many_cases
 def test_layers_with_half_weights_give_fp32s_result(amp, level, kind, dtype):
     layer, data = kind(4, 4).half().float(), torch.randn(3, 4).half()
     want = layer(data.float())[0]

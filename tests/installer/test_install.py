@@ -100,6 +100,7 @@ def test_status_lists_every_fix(install, engine):
         ampshim.install("apex" if engine == "builtin" else "builtin")
 
 
+@pytest.mark.many_cases
 def test_each_fix_can_be_left_out_alone(install):
     install()
     names = set(ampshim.status().fixes) - {"imports"}

@@ -166,6 +166,7 @@ def check_right_or_told(run, twin):
 
 @needs_torch(2, 3)
 @levels("O1", "O2")
+@pytest.mark.many_cases
 def test_a_script_is_right_or_told(play, level):
     twins = in_fp32(long_script, LONG_SCRIPTS)
     right = [check_right_or_told(play(twin.script, level), twin) for twin in twins]
