@@ -13,7 +13,7 @@ from torch import nn
 
 import ampshim
 
-from ..support.kit import apex_only, back, builtin_only, close, initialize, levels, needs_torch, ones, train
+from ..support.kit import apex_only, back, builtin_only, close, constant, initialize, levels, needs_torch, ones, train
 
 pytestmark = needs_torch(2, 3)
 MIXED = levels("O1", "O2", "O3")
@@ -384,3 +384,26 @@ def test_an_fp32_operand_with_no_dimensions_keeps_its_range_at_o1(amp, engine, n
     got = SCALARS[name](values.half())
     assert close(got / want, 1, 1e-3) and got.requires_grad
     assert got.dtype == (torch.half if "in place" in name else torch.float)
+
+
+@builtin_only
+@pytest.mark.parametrize("create_graph", [False, True])
+@pytest.mark.parametrize("owner", ["tensor", "module"])
+def test_a_hook_may_return_a_gradient_that_o1_has_widened(amp, owner, create_graph):
+    net, _ = initialize(amp, "O1", constant())
+    data, factor = ones().half().requires_grad_(), torch.tensor(-2.0)
+    if owner == "module":
+        net.register_full_backward_hook(lambda module, grads, _: (factor * grads[0],))
+    output = net(data)
+    if owner == "tensor":
+        output.register_hook(lambda grad: factor * grad)
+    (grad,) = torch.autograd.grad(output.sum(), data, create_graph=create_graph)
+    assert close(grad, -2 * net.weight.sum(0))
+
+
+@builtin_only
+def test_a_nested_tensor_takes_a_scalar_in_place(amp):
+    initialize(amp, "O1")
+    nested = torch.nested.nested_tensor([torch.ones(size, device="cpu").half() for size in (1, 2)])
+    nested *= torch.tensor(2.0, device="cpu")
+    assert close(nested.unbind()[1], 2)

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ...core.base.compat import TORCH, autocast_off, set_autocast_dtype, set_autocast_enabled
+from ...core.base.compat import NARROW, TORCH, autocast_off, set_autocast_dtype, set_autocast_enabled
 from ...core.base.state import Region, current, thread
 from ...core.casts.regions import read_autocast, rescue_kernels, restore_autocast
 from ...core.torch_patches.inheritance import is_marked
@@ -54,8 +54,18 @@ def get_backward_hooks(call: Function, module: torch.nn.Module, args: Args, kwar
 
 def _hook_with_casts(hook: Function) -> Function:
     def call(*args: Any, **kwargs: Any) -> Any:
-        return with_casts(hook, None, args, kwargs)
+        # A tensor's hook replaces its only argument, and a module's its second.
+        return _like(with_casts(hook, None, args, kwargs), args[len(args) > 1])
 
     # The wrapper takes the hook's attributes, because torch marks some hooks with attributes and reads them later.
     vars(call).update(getattr(hook, "__dict__", {}))
     return call
+
+
+def _like(new: object, old: object) -> object:
+    """O1 may have widened a gradient that a hook returns, and autograd would refuse that."""
+    if isinstance(new, tuple) and isinstance(old, tuple) and len(new) == len(old):
+        return tuple(map(_like, new, old))
+    if isinstance(new, torch.Tensor) and isinstance(old, torch.Tensor) and old.dtype in NARROW:
+        return new.to(old.dtype) if new.dtype is torch.float32 else new
+    return new

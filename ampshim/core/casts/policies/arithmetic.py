@@ -63,7 +63,8 @@ class Operator(Promote):
 
 def _is_rounded(scalar: Tensor, other: Tensor) -> bool:
     is_wide_scalar = scalar.dtype is torch.float32 and not scalar.dim()
-    return is_wide_scalar and other.dtype in NARROW and other.dim() > 0 and other.layout is torch.strided
+    is_dense = other.layout is torch.strided and not getattr(other, "is_nested", False)
+    return is_wide_scalar and is_dense and other.dtype in NARROW and other.dim() > 0
 
 
 class Sum(Operator):
