@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..core.base.arguments import check_one_optimizer
 from ..core.base.protocols import Optimizer, Optimizers
-from ..core.training.attaching import adopt_copy, cycle_of
+from ..core.training.attaching import adopt_copy, handing_out
 from ..core.training.scaling import scale_with, scaled_backward
 from ..patching import Args, Function, Kwargs
 from .apex_modules import amp, amp_state, by_name
@@ -45,7 +45,4 @@ def master_params(call: Function, _: None, args: Args, kwargs: Kwargs) -> object
     optimizer = by_name(call, args, kwargs)["optimizer"]
     check_one_optimizer(optimizer)
     adopt_copy(optimizer)
-    cycle = cycle_of(optimizer)
-    if cycle is not None:
-        cycle.weights.mirror.handed_out = True
-    return call(*args, **kwargs)
+    return handing_out(optimizer, call(*args, **kwargs))

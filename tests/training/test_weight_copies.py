@@ -521,9 +521,57 @@ def test_a_pass_that_goes_around_the_model_and_misses_a_write_is_told_of(amp, ho
     assert close(around(ones()), 10)
 
 
+@pytest.mark.parametrize("steps", [1, 3])
+def test_a_write_to_both_copies_is_not_told_of(amp, steps):
+    net, optimizer = initialize(amp, "O2", nn.Sequential(constant()))
+    for _ in range(steps):
+        step(amp, net, optimizer, 0)
+    for value in range(3):
+        through_groups(optimizer).detach().fill_(value)
+        net[0].weight.data.fill_(value)
+        step(amp, lambda data: net[0](data.half()), optimizer, 0)
+    assert close(net(ones()), 8)
+
+
+@needs_torch(2, 1)
+@pytest.mark.parametrize("record", ["snapshots"], indirect=True)
+def test_a_later_pass_does_not_hide_that_an_earlier_one_missed_a_write(amp, record):
+    net, optimizer = warmed_up(amp)
+    with told("has run without"):
+        for _ in range(2):
+            for shift in (1, -1):
+                through_groups(optimizer).data.add_(shift)
+                back(amp, net(ones()).sum() * 0, optimizer)
+            optimizer.step()
+            optimizer.zero_grad()
+            net.weight.sum().item()
+
+
+def test_a_loop_over_master_params_reaches_a_layer_that_is_called_directly(amp):
+    net, optimizer = initialize(amp, "O2", nn.Sequential(constant()))
+    for _ in range(3):
+        step(amp, net, optimizer, 0)
+    for value in (2, 3):
+        for param in amp.master_params(optimizer):
+            param.data.fill_(value)
+        with torch.no_grad():
+            assert close(net[0](ones().half()), 4 * value)
+
+
 @levels("O2", "O3")
-def test_weights_that_share_their_data_are_named_before_the_cast_parts_them(amp, level):
+@pytest.mark.parametrize("part", [torch.t, lambda weight: weight[1:]], ids=["whole", "slice"])
+def test_weights_that_share_their_data_are_named_before_the_cast_parts_them(amp, level, part):
     net = nn.Sequential(constant(), constant(), nn.GRU(4, 4))
-    net[1].weight.data = net[0].weight.data.t()
+    net[1].weight.data = part(net[0].weight.data)
     with told("'0.weight' and '1.weight' share their memory"):
         initialize(amp, level, net)
+
+
+def test_ties_that_lose_nothing_are_not_named(amp):
+    table, wide = torch.ones(4, 4), torch.ones(4, 8)
+    frozen = [nn.Embedding.from_pretrained(table) for _ in range(2)]
+    net = nn.Sequential(nn.BatchNorm1d(4), nn.BatchNorm1d(4), constant(), constant(), *frozen)
+    net[1].weight.data = net[0].weight.data
+    net[2].weight.data, net[3].weight.data = wide.chunk(2, 1)
+    initialize(amp, "O2", net)
+    assert net[0].weight.data_ptr() == net[1].weight.data_ptr()

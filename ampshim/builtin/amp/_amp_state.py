@@ -53,9 +53,7 @@ def _updated_by(optimizer: Optimizer) -> Iterator[Tensor]:
     cycle = attaching.cycle_of(optimizer)
     if cycle is not None:
         cycle.weights.refresh()
-        cycle.weights.mirror.handed_out = True
-    for group in optimizer.param_groups:
-        yield from group["params"]
+    yield from attaching.handing_out(optimizer, (each for group in optimizer.param_groups for each in group["params"]))
 
 
 def maybe_print(msg: str, rank0: bool = False) -> None:

@@ -20,13 +20,16 @@ _DIVISOR = re.compile(r"(var|std|sigma|eps)[^.]*$")
 
 def warn_of_ruined(models: Sequence[torch.nn.Module], dtype: object, stays: Callable[[_BatchNorm], object]) -> None:
     """`stays` says whether a batch norm keeps fp32."""
-    if dtype in NARROW:
-        _warn_of_ties(models, dtype)
-    names = [
-        repr(name)
-        for model in (models if dtype is torch.float16 else ())
+    modules = [
+        (path, module)
+        for model in (models if dtype in NARROW else ())
         for path, module in model.named_modules()
         if not (isinstance(module, _BatchNorm) and stays(module))
+    ]
+    _warn_of_ties([pair for path, module in modules for pair in module.named_parameters(path, recurse=False)], dtype)
+    names = [
+        repr(name)
+        for path, module in (modules if dtype is torch.float16 else ())
         for name, buffer in module.named_buffers(path, recurse=False)
         if _is_ruined(name, buffer)
     ]
@@ -38,17 +41,19 @@ def warn_of_ruined(models: Sequence[torch.nn.Module], dtype: object, stays: Call
         )
 
 
-def _warn_of_ties(models: Sequence[torch.nn.Module], dtype: object) -> None:
-    first_at: dict[object, tuple[str, Tensor]] = {}
-    for name, param in [pair for model in models for pair in model.named_parameters()]:
-        is_plain = type(param) is torch.nn.Parameter and param.layout is torch.strided
-        if is_plain and param.dtype in FLOATS and param.dtype is not dtype and param.numel() and param.data_ptr():
-            other, first = first_at.setdefault((param.device, param.data_ptr()), (name, param))
-            if first is not param:
-                return warn_once(
-                    f"the weights {other!r} and {name!r} share their memory, and the cast to 16 bits parts them. Tie "
-                    "them with `second.weight = first.weight`, and not through `.data`, or use opt_level='O1'."
-                )
+def _warn_of_ties(named: Sequence[tuple[str, Tensor]], dtype: object) -> None:
+    plain = [(name, each) for name, each in named if type(each) is torch.nn.Parameter and each.layout is torch.strided]
+    cast = [(name, each) for name, each in plain if each.dtype in FLOATS - {dtype} and each.numel() and each.data_ptr()]
+    cast.sort(key=lambda pair: (str(pair[1].device), pair[1].data_ptr()))
+    for (name, first), (other, second) in zip(cast, cast[1:]):
+        # Another weight may lie in the gaps of one that is not contiguous.
+        extent = first.element_size() * (first.numel() if first.is_contiguous() else 1)
+        overlap = first.device == second.device and second.data_ptr() < first.data_ptr() + extent
+        if overlap and first is not second and (first.requires_grad or second.requires_grad):
+            return warn_once(
+                f"the weights {name!r} and {other!r} share their memory, and the cast to 16 bits parts them. Tie "
+                "them with `second.weight = first.weight`, and not through `.data`, or use opt_level='O1'."
+            )
 
 
 def _is_ruined(name: str, buffer: Tensor) -> bool:

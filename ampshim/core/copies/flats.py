@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..base.compat import TORCH, copy_each
 from .masters import Master, flat_buffer
-from .records import differs
+from .records import bits, differs
 from .signals import IS_CHEAP, Signal
 
 
@@ -20,14 +20,21 @@ class Flat:
         self.masters, layouts = masters, [master.layout for master in masters]
         self.params, self.values = [master.param for master in masters], [master.value for master in masters]
         narrow, device = layouts[0].weight_dtype, layouts[0].device
-        self.weights, self.weight_views = flat_buffer(layouts, narrow)
-        self.snapshots, self.snapshot_views = flat_buffer(layouts, narrow)
-        self.wide, self.wide_views = flat_buffer(layouts, torch.float32)
+        count, (self.wide, self.wide_views) = len(layouts), flat_buffer(layouts, torch.float32)
+        # With three rows of one buffer, a single op compares one of them with the other two.
+        flat, views = flat_buffer(3 * layouts, narrow)
+        rows = flat.view(3, len(self.wide))
+        self.snapshots, self.weights, self.rounded = rows.unbind()
+        self.snapshot_views, self.weight_views = views[:count], views[count : 2 * count]
+        self.rounded_views = views[2 * count :]
+        self._by_weights, self._by_masters = (bits(rows)[1], bits(rows)[::2]), (bits(rows)[2], bits(rows)[:2])
         self.signal = Signal(device, torch.bool, 2) if IS_CHEAP else None
+        self._written_row = self._missed_row = None
+        self._passes = 0
         if self.signal is not None:
-            # The rows say where a weight has left its snapshot, and where a master had done so at the last pass.
+            # The rows say where a weight was written, and where a pass since the last signal has missed a write.
             self._flags = torch.zeros(2, len(self.wide), dtype=torch.bool, device=device)
-            self._moved, self._lagged = self._flags.unbind()
+            self._written_row, self._missed_row = self._flags.unbind()
 
     def _claim_snapshots(self) -> None:
         """A snapshot lies in the buffer of the optimizer that compared it last."""
@@ -37,36 +44,37 @@ class Flat:
             for master, view in zip(self.masters, self.snapshot_views):
                 master.snapshot = view
 
-    def note_lag(self) -> None:
-        """Leave word for the next signal if a master has a write that the model lacks."""
-        if self.signal is not None:
-            self._claim_snapshots()
-            copy_each(self.weight_views, self.values)
-            differs(self.weights, self.snapshots, out=self._lagged)
+    def missed(self) -> Tensor:
+        """Where a master has a write that the model lacks. The next signal tells of it too."""
+        self._claim_snapshots()
+        copy_each(self.weight_views, self.params)
+        copy_each(self.rounded_views, self.values)
+        self._passes += 1
+        if self._missed_row is None or self._passes == 1:
+            return _differs_from_both(*self._by_masters, self._missed_row)
+        return self._missed_row.logical_or_(_differs_from_both(*self._by_masters, None))
 
     def gather(self) -> None:
         self._claim_snapshots()
         copy_each(self.weight_views, self.params)
         copy_each(self.wide_views, self.values)
+        self.rounded.copy_(self.wide)
 
-    def _rounded(self) -> Tensor:
-        return self.wide.to(self.weights.dtype)
-
-    def _written(self, rounded: Tensor) -> Tensor:
-        moved = differs(self.weights, self.snapshots, out=None if self.signal is None else self._moved)
-        return moved & differs(self.weights, rounded)
+    def _written(self) -> Tensor:
+        return _differs_from_both(*self._by_weights, self._written_row)
 
     def lag(self) -> Tensor:
         """Where the masters were written."""
-        return differs(self._rounded(), self.snapshots)
+        return differs(self.rounded, self.snapshots)
 
     def conflict(self) -> Tensor:
-        return self._written(self._rounded()) & self.lag()
+        return self._written() & self.lag()
 
     def take(self, *, signals: bool) -> None:
-        written = self._written(self._rounded())
+        written = self._written()
         if signals and self.signal is not None:
             self.signal.post(self._flags.any(1))
+            self._passes = 0
         if TORCH >= (1, 12):
             torch.where(written, self.weights.float(), self.wide, out=self.wide)
         else:
@@ -75,7 +83,11 @@ class Flat:
         self.snapshots.copy_(self.weights)
 
     def give(self) -> None:
-        rounded = self._rounded()
-        self.weights.copy_(torch.where(self._written(rounded), self.weights, rounded))
+        self.weights.copy_(torch.where(self._written(), self.weights, self.rounded))
         copy_each([param.data for param in self.params], self.weight_views)
-        self.snapshots.copy_(rounded)
+        self.snapshots.copy_(self.rounded)
+
+
+def _differs_from_both(row: Tensor, others: Tensor, out: Tensor | None) -> Tensor:
+    masks = differs(row, others)
+    return masks.all(0) if out is None else torch.all(masks, 0, out=out)

@@ -112,6 +112,12 @@ class Master:
         assert self.sums is not None
         return written.any() & has_moved(self.rounded(), self.sums)
 
+    def is_missed(self) -> Tensor:
+        """Whether the master of a large weight has a write that the weight lacks."""
+        assert self.sums is not None
+        rounded = self.rounded()
+        return has_moved(rounded, self.sums) & has_moved(rounded, column_sums(self.param.data))
+
     def best(self) -> Tensor:
         """A new fp32 tensor with what the script last put in either copy. Neither copy changes."""
         return torch.where(self.written(), self.param.data.float(), self.value.data)

@@ -26,8 +26,9 @@ _lock = threading.RLock()
 
 _MISSED = (
     "the model has run without a write to its master weights. That happens if it is compiled, if a part of it is "
-    "called directly, or if the write goes through `.data` of what optimizer.param_groups lists. Call "
-    "optimizer._master_params_to_model_params() after such a write, or write to the model's own weights."
+    "called directly, or if the write comes between forward and backward or goes through `.data` of what "
+    "optimizer.param_groups lists. Call optimizer._master_params_to_model_params() after such a write, or "
+    "write to the model's own weights."
 )
 
 
@@ -84,13 +85,10 @@ class Mirror:
         """The model has run forward, and is about to run backward. It should have had every write to the masters."""
         with bookkeeping(), _lock:
             self._arrange()
-            for flat in self._flats:
-                flat.note_lag()
-            if not self._has_missed_a_write and self._may_lag():
-                for flat in self._flats:
-                    flat.gather()
-                if self._have_masters_moved():
-                    self._tell_of_miss()
+            looks = not self._has_missed_a_write and self._may_lag()
+            masks = [flat.missed() for flat in self._flats if looks or flat.signal is not None]
+            if looks and any_true(masks + [master.is_missed() for master in self._large]):
+                self._tell_of_miss()
             if self.audited or self._perturbations.watched:
                 self._look(is_forward=False)
 

@@ -49,12 +49,17 @@ def have_moved(now: list[Tensor], before: list[Tensor], *, if_not_finite: bool) 
     return moved
 
 
-def differs(first: Tensor, second: Tensor, out: Tensor | None = None) -> Tensor:
+def bits(tensor: Tensor) -> Tensor:
+    """A 16-bit tensor as integers, where torch allows that view."""
+    return tensor.view(torch.int16) if tensor.dtype in NARROW and TORCH >= (1, 11) else tensor
+
+
+def differs(first: Tensor, second: Tensor) -> Tensor:
     """Where two tensors differ. A NaN that has stayed a NaN does not."""
-    if first.dtype in NARROW and TORCH >= (1, 11):
-        return torch.ne(first.view(torch.int16), second.view(torch.int16), out=out)
-    mask = (first != second) & ((first == first) | (second == second))
-    return mask if out is None else out.copy_(mask)
+    first, second = bits(first), bits(second)
+    if first.dtype is torch.int16:
+        return first != second
+    return (first != second) & ((first == first) | (second == second))
 
 
 def any_true(masks: list[Tensor]) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import traceback
 import weakref
-from typing import Any, Mapping, NamedTuple, Sequence
+from typing import Any, Iterable, Iterator, Mapping, NamedTuple, Sequence
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from ..base.compat import NARROW, TORCH
 from ..base.protocols import Optimizer, Optimizers, Options
 from ..copies import masters, refusals
 from . import methods
-from .cycle import Cycle
+from .cycle import Cycle, Phase
 from .stash import Stash
 from .weights import Weights, in_groups
 
@@ -152,3 +152,17 @@ def _unwrap(optimizer: Optimizer) -> list[Optimizer]:
             if shares_groups and not any(value is seen for seen in chain):
                 chain.append(value)
     return chain
+
+
+def handing_out(optimizer: Optimizer, params: Iterable[Tensor]) -> Iterator[Tensor]:
+    """`amp.master_params`. A loop over it between steps may write, and what runs next may go around the model."""
+    cycle = cycle_of(optimizer)
+    if cycle is None or not cycle.weights.masters:
+        yield from params
+        return
+    mirror = cycle.weights.mirror
+    mirror.handed_out = True
+    yield from params
+    if cycle.phase is Phase.EMPTY and not cycle.stepping:
+        mirror.give()
+        mirror.handed_out = True
