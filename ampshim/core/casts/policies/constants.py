@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 import sys
-from traceback import walk_stack
-from typing import Any
+from types import FrameType
+from typing import Any, Iterator
 
 import torch
 from torch import Tensor
@@ -85,19 +85,23 @@ def widen_or_tell(call: Call) -> Any:
     return call.run()
 
 
-def _callers() -> list[tuple[str, str]]:
-    """The module and the line of each caller outside ampshim, the innermost first."""
-    frames = [(str(frame.f_globals.get("__name__")), frame, line) for frame, line in walk_stack(sys._getframe())]
-    return [(name, f"{frame.f_code.co_filename}:{line}") for name, frame, line in frames if name[:8] != "ampshim."]
+def _callers() -> Iterator[tuple[str, FrameType]]:
+    """The module and the frame of each caller outside ampshim, the innermost first."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        name = str(frame.f_globals.get("__name__"))
+        if not name.startswith("ampshim."):
+            yield name, frame
+        frame = frame.f_back
 
 
 def is_called_by(module: str) -> bool:
     """While torch.compile traces, the callers are unknown, and the answer is yes."""
-    return is_compiling() or _callers()[0][0] == module
+    return is_compiling() or next(_callers())[0] == module
 
 
 def tell_of_lost_eps() -> None:
-    callers = _callers()
+    callers = [(name, f"{frame.f_code.co_filename}:{frame.f_lineno}") for name, frame in _callers()]
     # amp.initialize has named an optimizer's eps already.
     if callers[0][0].startswith("torch.optim."):
         return
