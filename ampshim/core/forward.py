@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 
 from ..patching import MISSING, Args, Function, Kwargs, Patches
-from .base.compat import NARROW, TORCH, in_backward, is_compiling
+from .base.compat import NARROW, TORCH, convert, in_backward, is_compiling
 from .base.containers import map_nested
 from .base.protocols import State
 from .base.state import Region, current, installation, thread
-from .casts import regions, weight_cache, write_back
+from .casts import regions, write_back
 from .copies import mirror, saved_copies
 from .torch_patches.applying import When, apply
 
@@ -117,7 +117,7 @@ def _cast_input(dtype: torch.dtype, value: object, copies: list[write_back.Copie
 
 def to_dtype(dtype: torch.dtype, value: Any) -> Any:
     if isinstance(value, Tensor):
-        return weight_cache.convert(value, dtype) if value.dtype.is_floating_point else value
+        return convert(value, dtype) if value.dtype.is_floating_point else value
     return _batch_to(dtype, value)
 
 

@@ -59,7 +59,7 @@ def test_every_rule_names_an_op_of_this_torch():
     unknown = {
         rule.name
         for rule in RULES.values()
-        if not any(registry.entries(rule)) and not any(guards._places(rule)) and rule.policy is not Policy.WINDOW
+        if not any(registry.entries(rule)) and not any(guards.places(rule)) and rule.policy is not Policy.WINDOW
     }
     assert {name for name in unknown if not name.startswith("torchvision.")} == HISTORIC
 
@@ -131,7 +131,8 @@ def stop_at(op):
     class Stop(TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
             if func is op:
-                raise Reached(dtypes_in(args))
+                # torch's own autocast has a reduction widen its input itself.
+                raise Reached({kwargs["dtype"]} if kwargs and kwargs.get("dtype") else dtypes_in(args))
             return func(*args, **(kwargs or {}))
 
     with Stop(), pytest.raises(Reached) as caught:

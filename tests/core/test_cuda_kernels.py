@@ -229,6 +229,27 @@ def test_attention_takes_a_mask_of_any_dtype(install, level, dtype, mask_dtype):
 
 @needs_cuda
 @SETTINGS
+def test_an_expanded_mask_is_not_made_dense(install, level, dtype):
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class Sizes(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **(kwargs or {}))
+            if func.overloadpacket in (torch.ops.aten.where, torch.ops.aten.clamp):
+                sizes.append(result.numel())
+            return result
+
+    amp, query, sizes = start(install, dtype), torch.randn(3, 2, 16, 8), []
+    mask = torch.full((3, 1, 16, 16), -1e9).triu(1).expand(3, 2, 16, 16)
+    want = F.scaled_dot_product_attention(query, query, query, mask)
+    initialize(amp, level)
+    with Sizes():
+        got = F.scaled_dot_product_attention(*[query.to(getattr(torch, dtype))] * 3, mask)
+    assert close(got, want, 5e-2) and sizes[:2] == [mask.numel() // 2] * 2
+
+
+@needs_cuda
+@SETTINGS
 @pytest.mark.parametrize("memory_format", ["contiguous_format", "channels_last"])
 def test_batch_norm_trains_and_keeps_its_statistics(install, level, dtype, memory_format):
     memory_format = getattr(torch, memory_format)

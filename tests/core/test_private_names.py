@@ -41,7 +41,7 @@ ON_INSTANCES = {
     "_buffers _flat_weights _parameters _state_dict_hooks": lambda: torch.nn.GRU(1, 1),
     "_enabled": lambda: torch.autocast("cpu"),
     "_optimizer_step_post_hooks _optimizer_step_pre_hooks": lambda: torch.optim.SGD([torch.ones(1)], 0.1),
-    "_schema": lambda: torch.ops.aten.mm.default,
+    "_op _schema": lambda: torch.ops.aten.mm.default,
     "_c": lambda: torch.jit.script(torch.nn.ReLU()),
 }
 # Of other versions of torch. The code looks before it uses them.

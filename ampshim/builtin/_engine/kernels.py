@@ -15,11 +15,11 @@ from torch._ops import OpOverload
 from ...core.base.compat import AUTOCAST_KEYS, RULES, autocast_dtype, autocast_enabled, autocast_off, is_compiling
 from ...core.base.containers import tensors_in
 from ...core.base.messages import warn_once
-from ...core.base.state import current
-from ...core.casts import guards
+from ...core.base.state import Region, current, thread
 from ...core.casts.policies import Call, policy_of
 from ...patching import Args, Function, Kwargs, Patches
 from ...rules import BACKEND_PREFIXES, Policy, Rule
+from . import sharing
 
 _TRANSFORMS = "FuncTorchDynamicLayerFrontMode"
 
@@ -46,7 +46,7 @@ def install(rules: list[Rule], patches: Patches) -> None:
                 if not _keeps_torchs_kernel(name, device):
                     library.impl(name, torch.library.fallthrough_kernel, key)
         _install_above_transforms(library, in_force)
-    guards.share_weights(rule for rule in rules if rule.policy is Policy.HALF and _torch_agrees(rule))
+    sharing.install(rule for rule in rules if rule.policy is not Policy.FLOAT and _torch_agrees(rule))
 
 
 def _install_above_transforms(library: torch.library.Library, in_force: set[str]) -> None:
@@ -92,8 +92,8 @@ def _keeps_torchs_kernel(name: str, device: str) -> bool:
 
 def _torch_agrees(rule: Rule) -> bool:
     """Whether torch's own autocast kernel, if it has one, does what the rule asks, so that it can stay."""
-    is_older = rule.from_autocast or not rule.added
-    return is_older and rule.policy in (Policy.HALF, Policy.FLOAT) and not rule.autocast_differs
+    is_known = rule.from_autocast or rule.autocast_agrees or not rule.added
+    return is_known and (rule.policy in (Policy.HALF, Policy.FLOAT) or rule.is_cell) and not rule.autocast_differs
 
 
 @functools.lru_cache(maxsize=None)
@@ -127,13 +127,17 @@ def _overloads(rule: Rule) -> Iterator[tuple[str, OpOverload]]:
 def _kernel(rule: Rule | None, op: OpOverload, device: str) -> Function:
     """Without a rule, the kernel only shields the op from the rules of the ops that it calls."""
     outs, in_place = writes_of(op)
-    policy, devices = None if rule is None else policy_of(rule), (device,)
+    policy, devices, run = None if rule is None else policy_of(rule), (device,), op._op
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
         with autocast_off(devices):
             if policy is None:
-                return op(*args, **kwargs)
-            return policy.apply(Call(op, args, kwargs, autocast_dtype(device), in_place, outs))
+                return run(*args, **kwargs)
+            dtype = autocast_dtype(device)
+            plain = None if thread.region is Region.FP32 else policy.shortcut(args, kwargs, dtype)
+            if plain is None:
+                return policy.apply(Call(run, args, kwargs, dtype, in_place, outs))
+            return run(*plain, **kwargs)
 
     return kernel
 

@@ -57,13 +57,21 @@ def storage_holders(tensor: Tensor) -> int:
     return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) if TORCH >= (2, 1) else 0
 
 
+def convert(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """`tensor.to(dtype)`, without the microsecond that `to` spends on its overloads."""
+    if dtype is torch.float16:
+        return tensor.half()
+    return tensor.float() if dtype is torch.float32 else tensor.to(dtype)
+
+
 def widen(tensor: Tensor) -> Tensor:
     """An fp32 copy of a 16-bit tensor, and any other tensor itself."""
     return tensor.float() if tensor.dtype in NARROW else tensor
 
 
-# Where torch lacks one of these, `bool` stands in, since it answers False.
+# Where torch lacks one of these, `bool` stands in, since it answers False. The second is the cheaper.
 is_compiling: Callable[[], bool] = getattr(getattr(torch, "compiler", None), "is_compiling", bool)
+is_traced_by_dynamo: Callable[[], bool] = getattr(getattr(torch, "compiler", None), "is_dynamo_compiling", bool)
 _is_transforming: Callable[[], bool] = getattr(torch._C, "_are_functorch_transforms_active", bool)
 _is_tracing: Callable[[], object] = getattr(torch._C, "_is_tracing", torch._C._get_tracing_state)
 

@@ -36,6 +36,10 @@ def float_dtypes(values: Iterable[Any]) -> set[torch.dtype]:
     return found
 
 
+def is_list_of_tensors(value: Any) -> bool:
+    return isinstance(value, _SEQUENCES) and len(value) > 0 and isinstance(value[0], Tensor)
+
+
 def has_sparse(args: Iterable[object]) -> bool:
     for value in args:  # noqa: SIM110 (a generator costs more than the check, on every matmul)
         if isinstance(value, Tensor) and value.layout is not torch.strided:
@@ -48,7 +52,7 @@ def map_arguments(cast: Callable[[Tensor], Tensor], value: Any) -> Any:
     if isinstance(value, Tensor):
         return cast(value)
     if type(value) in _SEQUENCES:
-        return type(value)([map_arguments(cast, item) for item in value])
+        return type(value)([cast(item) if isinstance(item, Tensor) else map_arguments(cast, item) for item in value])
     return value
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from ...patching import Function, Patches
-from .compat import is_compiling, script_table
+from .compat import is_compiling, is_traced_by_dynamo, script_table
 from .state import installation
 
 
@@ -38,7 +38,7 @@ def as_equal(wrapper: Function, builtin: Function) -> Function:
     def call(*args: Any, **kwargs: Any) -> Any:
         self, args = args[0], args[1:]
         # Subclasses, modes and torch.fx compare the function that they are shown with what torch's module has now.
-        if not is_compiling() and torch.overrides.has_torch_function(args):
+        if not is_traced_by_dynamo() and torch.overrides.has_torch_function(args) and not is_compiling():
             return torch.overrides.handle_torch_function(self, args, *args, **kwargs)
         return wrapper(*args, **kwargs)
 

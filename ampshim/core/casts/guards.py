@@ -13,7 +13,6 @@ from typing import Any, Container, Iterable, Iterator
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
 
 from ...patching import Function, Patches
 from ...rules import Policy, Rule
@@ -22,13 +21,11 @@ from ..base.compat import (
     HAS_PATCHABLE_VF,
     RULES,
     TORCH,
-    autocast_dtype,
-    autocast_enabled,
 )
 from ..base.containers import has_sparse
 from ..base.imitation import as_equal, lookup, replace
 from ..base.state import Region, current, thread
-from . import regions, rnn, weight_cache
+from . import regions, rnn
 from .policies import Call, policy_of
 
 
@@ -46,7 +43,7 @@ def install(rules: Iterable[Rule], *, wrapped_by_apex: Container[tuple[int, str]
         if rule.library is not None:
             patches.when_imported(rule.library, functools.partial(_guard_library, patches, rule))
             continue
-        for owner, name in _places(rule):
+        for owner, name in places(rule):
             # Where apex casts already, a guard only has work on a torch whose fp32() has no mode to rely on.
             only_in_fp32 = (id(owner), name) in wrapped_by_apex
             if not (only_in_fp32 and HAS_FUNCTION_MODE) and patches.claim((id(owner), name)):
@@ -61,47 +58,6 @@ def install(rules: Iterable[Rule], *, wrapped_by_apex: Container[tuple[int, str]
 
 def install_all(patches: Patches) -> None:
     install(filter(needs_guard, RULES.values()))
-
-
-def share_weights(rules: Iterable[Rule]) -> None:
-    """Cast these ops' weights above torch's own autocast kernels, which would make a new copy at each call."""
-    patches, swaps = current.level.patches, []
-    for rule in rules:
-        for owner, name in {(id(owner), name): (owner, name) for owner, name in _places(rule)}.values():
-            # An object in a class is not bound as a function would be, so of Tensor's methods only `@` shares.
-            if not is_in_place(rule, name) and (owner is not Tensor or name.endswith("__")):
-                original = lookup(owner, name)
-                replace(patches, owner, name, _sharing(original, rule.weight_at, owner is Tensor))
-                swaps += [(original, lookup(owner, name))] if isinstance(owner, ModuleType) else []
-    patches.rebind(swaps)
-
-
-@functools.lru_cache(maxsize=256)
-def _sharing(function: Function, weight_at: int | None, is_method: bool) -> Function:
-    may_repeat, is_traced = weight_cache.may_repeat, weight_cache.is_traced_by_dynamo
-    places = slice(None) if weight_at is None else slice(weight_at, weight_at + 1)
-
-    def guard(*args: Any, **kwargs: Any) -> Any:
-        if torch.is_grad_enabled() and not is_traced():
-            # No variable holds a tensor here, since torch.jit.trace would name its inputs after it.
-            for place in range(len(args))[places]:
-                if may_repeat(args[place]) and "out" not in kwargs:
-                    args = _with_shared(args, args[place])
-            if kwargs and may_repeat(kwargs.get("weight")):
-                (kwargs["weight"],) = _with_shared((kwargs["weight"],), kwargs["weight"])
-        return function(*args, **kwargs)
-
-    return guard if is_method else as_equal(guard, function)
-
-
-def _with_shared(args: tuple[Any, ...], weight: Tensor) -> tuple[Any, ...]:
-    """The arguments, with this weight as autocast would cast it now."""
-    device = "cuda" if weight.is_cuda else weight.device.type
-    if weight.dtype is torch.float32 and device in current.level.autocast and autocast_enabled(device):
-        if weight.dim() > 1 and weight.layout is torch.strided:
-            copy = weight_cache.cast_into_shared_memory(weight, autocast_dtype(device))
-            return tuple([copy if arg is weight else arg for arg in args])
-    return args
 
 
 def guarded(rule: Rule, name: str, function: Function) -> Function:
@@ -120,22 +76,22 @@ def needs_guard(rule: Rule) -> bool:
     return rule.policy is not Policy.NATIVE and (rule.strict or rule.cpu_lacks or rule.eps is not None or at_o1)
 
 
-def _places(rule: Rule) -> Iterator[tuple[object, str]]:
+def places(rule: Rule) -> Iterator[tuple[object, str]]:
     owner, leaf = resolve(torch, rule.name)
     if rule.policy is Policy.WINDOW and not _window_fails(lookup(owner, leaf)):
         return
-    places = [(owner, leaf), (F, rule.name)]
+    named = [(owner, leaf), (F, rule.name)]
     owners = [torch, torch.Tensor, F] + ([torch._VF] if HAS_PATCHABLE_VF else [])
     for kernel in rule.kernels:
         for name in (kernel, kernel + "_"):
-            places += [(each, name) for each in owners]
+            named += [(each, name) for each in owners]
             # Where F holds the builtin itself, pickle looks it up in _nn, so _nn must keep it.
             if not hasattr(F, name) or _is_python(getattr(F, name)):
-                places.append((torch._C._nn, name))
+                named.append((torch._C._nn, name))
     if rule.policy is Policy.RNN:
-        places += [(each, key) for each, key, found in rnn.entry_points() if found == rule]
+        named += [(each, key) for each, key, found in rnn.entry_points() if found == rule]
 
-    found = [(each, name) for each, name in places if each is not None and callable(lookup(each, name))]
+    found = [(each, name) for each, name in named if each is not None and callable(lookup(each, name))]
     builtins = [(each, name) for each, name in found if not _is_python(lookup(each, name))]
     # One of torch's Python functions is wrapped only if nothing below it can be.
     below = any(each is not torch.Tensor for each, _ in builtins)

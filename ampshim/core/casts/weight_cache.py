@@ -6,7 +6,9 @@ through `.data` leaves no trace, so a shared copy saves memory alone: it is fill
 
 from __future__ import annotations
 
+import enum
 import functools
+import weakref
 from typing import Any, Callable, NamedTuple, Sequence
 
 import torch
@@ -14,16 +16,26 @@ from torch import Tensor
 from torch.multiprocessing import reductions
 from torch.nn import Parameter
 
-from ..base.compat import TORCH, is_capturing
+from ..base.compat import TORCH, convert, is_capturing, is_traced_by_dynamo
 from ..base.state import current
 
-_HALF, _FLOAT32, _CAN_SHARE = torch.float16, torch.float32, TORCH >= (2, 3)
-# This is much cheaper than `is_compiling`. Where torch lacks it, `bool` stands in, since it answers False.
-is_traced_by_dynamo: Callable[[], bool] = getattr(getattr(torch, "compiler", None), "is_dynamo_compiling", bool)
+_FLOAT32, _CAN_SHARE = torch.float32, TORCH >= (2, 3)
 # A script may go on making new weights, or never end a pass, so a table with this many entries starts again.
 _MOST_ENTRIES = 2**16
 # A GAN's critic runs this often: on real samples, on false ones, and for its penalty.
 _FEW_USES = 3
+
+
+class Sharing(enum.Enum):
+    """What the uses of one weight have in common."""
+
+    MEMORY = "the memory of their copies"
+    CASTS = "the copy itself, with its node in the graph, if the caller can arrange that"
+
+
+class _Holder:
+    def __init__(self, item: Any) -> None:
+        self.item = item
 
 
 class _Memory(NamedTuple):
@@ -39,6 +51,8 @@ class _Memory(NamedTuple):
 
 
 _memory: dict[object, _Memory] = {}
+# Each holder belongs to a node of a graph, so that nothing here keeps a weight alive.
+_held: dict[object, weakref.ref[_Holder]] = {}
 # These are the apex engine's casts of parameters. An entry holds its weight, so that the id stays unique.
 _casts: dict[int, tuple[Tensor, int, Tensor]] = {}
 # Each of these fills a copy that has been used more than once from its weight.
@@ -59,6 +73,8 @@ def clear() -> None:
     refill()
     _casts.clear()
     _memory.clear()
+    while _held:
+        _let_go(_held.popitem()[1])
     _last_uses.update(_uses)
     # A new level's weights may have the ids of an earlier one's.
     if current.level.patches.claim("counts of weights' uses") or len(_last_uses) > _MOST_ENTRIES:
@@ -70,19 +86,44 @@ def is_usable() -> bool:
     return torch.is_grad_enabled() and not is_capturing()
 
 
-def may_repeat(value: Any) -> bool:
-    """Count a use with grad on, if this is a parameter or a view of one, and say whether to share its copy.
+def count_use(value: Any) -> Sharing | None:
+    """Count a use with grad on, if this is a parameter or a view of one, and say what it should share.
 
-    Sharing costs the host as much as the layer does. A weight is spared that for as many uses as it had in its last
+    Sharing costs the host as much as a few casts do. A weight is spared that for as many uses as it had in its last
     pass, if those were few.
     """
     if type(value) is Tensor:
         value = value._base
     if type(value) is not Parameter:
-        return False
+        return None
     key = id(value)
-    uses = _uses[key] = _uses.get(key, 0) + 1
-    return not uses <= _last_uses.get(key, 0) <= _FEW_USES and not is_capturing()
+    uses, last = _uses.get(key, 0) + 1, _last_uses.get(key, 0)
+    _uses[key] = uses
+    if uses <= last <= _FEW_USES or is_capturing():
+        return None
+    return Sharing.CASTS if uses > _FEW_USES or last > _FEW_USES else Sharing.MEMORY
+
+
+def hold(key: object, item: object, result: Tensor) -> None:
+    """Keep `item` for `find_held`, until the pass ends, or another takes its key, or the result's graph goes."""
+    _let_go(_held.pop(key, None))
+    node = result.grad_fn
+    if node is not None and len(_held) < _MOST_ENTRIES:
+        metadata: Any = node.metadata
+        metadata["ampshim"] = holder = _Holder(item)
+        _held[key] = weakref.ref(holder)
+
+
+def find_held(key: object) -> Any:
+    reference = _held.get(key)
+    holder = None if reference is None else reference()
+    return None if holder is None else holder.item
+
+
+def _let_go(reference: weakref.ref[_Holder] | None) -> None:
+    holder = None if reference is None else reference()
+    if holder is not None:
+        holder.item = None
 
 
 def cast_cached(tensor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -96,7 +137,7 @@ def cast_shared(value: Tensor, dtype: torch.dtype, weights: Sequence[Tensor] = (
     """Cast what may be a weight, or a `value` that was put together from the `weights` of one buffer."""
     first = weights[0] if weights else value
     # Autograd does not keep a bias.
-    if _CAN_SHARE and torch.is_grad_enabled() and not is_traced_by_dynamo() and may_repeat(first) and first.dim() > 1:
+    if _CAN_SHARE and torch.is_grad_enabled() and not is_traced_by_dynamo() and count_use(first) and first.dim() > 1:
         return cast_into_shared_memory(value, dtype, weights)
     return convert(value, dtype)
 
@@ -111,8 +152,7 @@ def cast_into_shared_memory(value: Tensor, dtype: torch.dtype, weights: Sequence
     # A dispatch mode may trace these ops, or expect to see the same ones again in a recomputation.
     if value.dtype is not _FLOAT32 or not is_ordinary or torch._C._len_torch_dispatch_stack():
         return convert(value, dtype)
-    source, shape = first.untyped_storage(), value.shape
-    place = source._cdata, first.storage_offset(), shape, value.stride(), dtype
+    place = _place(first, value, dtype)
     version = [weight._version for weight in weights] if weights else first._version
     found = _memory.get(place)
     if found is not None and found.version == version:
@@ -120,15 +160,27 @@ def cast_into_shared_memory(value: Tensor, dtype: torch.dtype, weights: Sequence
         # A library that offloads saved tensors may have emptied the storage.
         if storage is not None and storage.nbytes():
             if not weights and place not in _refills:
-                _refills[place] = functools.partial(_fill, found, int(first.storage_offset()), shape, value.stride())
-            return found.empty.data.set_(storage, 0, shape, found.stride).copy_(value)
+                _refills[place] = functools.partial(_fill, found, *place[1:4])
+            return found.empty.data.set_(storage, 0, value.shape, found.stride).copy_(value)
     copy = convert(value, dtype)
     if len(_memory) > _MOST_ENTRIES:
         _memory.clear()
         refill()
     weak = reductions.StorageWeakRef
-    _memory[place] = _Memory(weak(source), version, weak(copy.untyped_storage()), copy.stride(), copy.new_empty(0))
+    source, target = weak(first.untyped_storage()), weak(copy.untyped_storage())
+    _memory[place] = _Memory(source, version, target, copy.stride(), copy.new_empty(0))
     return copy
+
+
+def _place(first: Tensor, value: Tensor, dtype: torch.dtype) -> tuple[Any, ...]:
+    return first.untyped_storage()._cdata, first.storage_offset(), value.shape, value.stride(), dtype
+
+
+def refill_later(weights: Sequence[Tensor], dtype: torch.dtype) -> None:
+    """The caller is about to fill these weights' shared copies again."""
+    for place in [_place(weight, weight, dtype) for weight in weights if weight.dim() > 1]:
+        if place in _memory:
+            _refills[place] = functools.partial(_fill, _memory[place], *place[1:4])
 
 
 def _fill(memory: _Memory, offset: int, shape: torch.Size, stride: tuple[int, ...]) -> None:
@@ -148,13 +200,6 @@ def cast_weight(tensor: Tensor, dtype: torch.dtype) -> Tensor:
             _refills[key] = fill = functools.partial(copy.data.copy_, tensor.detach())
             fill()
             return copy
-    copy = tensor.half() if dtype is _HALF else tensor.to(dtype)
+    copy = convert(tensor, dtype)
     _casts[key] = tensor, version, copy
     return copy
-
-
-def convert(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """`tensor.to(dtype)`, without the microsecond that `to` spends on its overloads."""
-    if dtype is _HALF:
-        return tensor.half()
-    return tensor.float() if dtype is torch.float32 else tensor.to(dtype)

@@ -10,14 +10,14 @@ from torch.nn import Parameter
 
 from ...patching import Args, Function, Kwargs
 from ...rules import Policy, Rule
-from ..base.compat import FLOATS, NARROW, RULES
+from ..base.compat import FLOATS, NARROW, RULES, convert
 from ..base.containers import float_dtypes, has_sparse
 from ..base.imitation import lookup, replace
 from ..base.state import Region, Rescue, current, thread
 from .policies import Call, asks_for_dtype, policy_of
 from .policies.constants import with_fitted_mask
 from .regions import uncast
-from .weight_cache import cast_cached, cast_weight, convert, is_usable
+from .weight_cache import cast_cached, cast_weight, is_usable
 
 _NORMAL, _FLOAT32 = Region.NORMAL, torch.float32
 _PROMOTE = policy_of(Rule("", Policy.PROMOTE, "", ()))

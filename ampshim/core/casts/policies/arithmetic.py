@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ....patching import Args, Function, Kwargs
 from ...base.compat import FLOATS, NARROW
-from ...base.containers import float_dtypes
+from ...base.containers import float_dtypes, is_list_of_tensors
 from . import constants
 from .common import Call, Promote, caster
 from .constants import FP16_LEAST, FP16_MAX
@@ -120,15 +120,15 @@ class Pairwise(Promote):
     widens_any_call = False
 
     def may_act(self, args: Args, kwargs: Kwargs) -> bool:
-        lists = [[tensor.dtype for tensor in arg] for arg in args if _is_tensor_list(arg)]
+        lists = [[tensor.dtype for tensor in arg] for arg in args if is_list_of_tensors(arg)]
         return any(dtypes != lists[0] for dtypes in lists)
 
     def apply(self, call: Call) -> Any:
-        lists = [arg for arg in call.args if _is_tensor_list(arg)]
+        lists = [arg for arg in call.args if is_list_of_tensors(arg)]
         if len({len(each) for each in lists}) != 1:
             return call.run()
         targets = [row[0].dtype if call.in_place else _widest(float_dtypes(row)) for row in zip(*lists)]
-        args = [_cast_each(arg, targets) if _is_tensor_list(arg) else arg for arg in call.args]
+        args = [_cast_each(arg, targets) if is_list_of_tensors(arg) else arg for arg in call.args]
         return call.function(*args, **call.kwargs)
 
 
@@ -136,10 +136,6 @@ def group_for_average(call: Function, _: None, args: Args, kwargs: Kwargs) -> ob
     """AveragedModel pairs its weights with the model's, and refuses a pair of two dtypes. It writes only its own."""
     averages, weights = args[0]
     return call([averages, _cast_each(weights, [each.dtype for each in averages])], *args[1:], **kwargs)
-
-
-def _is_tensor_list(value: Any) -> bool:
-    return isinstance(value, (list, tuple)) and len(value) > 0 and isinstance(value[0], Tensor)
 
 
 def _widest(dtypes: set[torch.dtype]) -> torch.dtype | None:

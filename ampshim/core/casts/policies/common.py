@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ....patching import Args, Function, Kwargs
 from ....rules import Rule
-from ...base.compat import COMPLEX_HALF, FLOATS, NARROW
+from ...base.compat import COMPLEX_HALF, FLOATS, NARROW, convert
 from ...base.containers import float_dtypes, map_arguments
 from ...base.state import Region, thread
 
@@ -44,8 +44,8 @@ class Call:
     def run(self, cast: Callable[[Tensor], Tensor] | None = None) -> Any:
         if cast is None:
             return self.function(*self.args, **self.kwargs)
-        kwargs = {name: map_arguments(cast, arg) for name, arg in self.kwargs.items()}
-        return self.function(*[map_arguments(cast, arg) for arg in self.args], **kwargs)
+        kwargs = self.kwargs and {name: map_arguments(cast, arg) for name, arg in self.kwargs.items()}
+        return self.function(*map_arguments(cast, list(self.args)), **kwargs)
 
     def run_with(self, names: Sequence[str], new: dict[str, Tensor]) -> Any:
         """Run with new values where the caller passed the old ones. `names` are those of the first parameters."""
@@ -65,6 +65,13 @@ class Promote:
     def may_act(self, args: Args, kwargs: Kwargs) -> bool:
         """A cheap test that lets most calls past a guard. It may say yes too often, but never too seldom."""
         return self.rule.cpu_lacks or is_mixed(args, kwargs)
+
+    def shortcut(self, args: Args, kwargs: Kwargs, dtype: torch.dtype) -> Args | None:
+        """The positional arguments as `apply` would cast them at an O1 of this dtype, if that is plain at a glance.
+
+        Kernels ask this first, since `apply` costs the host more than most ops do.
+        """
+        return None if self.may_act(args, kwargs) else args
 
     def apply(self, call: Call) -> Any:
         """Run the call with its arguments cast, and return its result."""
@@ -104,7 +111,7 @@ def is_mixed(args: Args, kwargs: Kwargs) -> bool:
             elif arg.dtype is not dtype:
                 return True
         elif type(arg) in _SEQUENCES and arg and type(arg[0]) is not int:
-            return True
+            return len(float_dtypes((*args, *kwargs.values()))) > 1
     return False
 
 
@@ -115,7 +122,7 @@ def caster(target: torch.dtype) -> Callable[[Tensor], Tensor]:
         dtype = tensor.dtype
         if dtype is COMPLEX_HALF and target not in NARROW:
             return tensor.to(torch.complex64)
-        return tensor.to(target) if dtype in NARROW or (dtype is torch.float32 and target in NARROW) else tensor
+        return convert(tensor, target) if dtype in NARROW or (dtype is torch.float32 and target in NARROW) else tensor
 
     return cast
 

@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from ....patching import Args, Kwargs
-from ...base.compat import NARROW, TORCH, widen
+from ...base.compat import COMPLEX_HALF, NARROW, TORCH, widen
 from ...base.containers import float_dtypes
 from ...base.state import Region, current, thread
 from . import constants
 from .common import Call, Promote, caster, is_mixed
 
-_FLOAT32 = torch.float32
+_FLOAT32, _NOT_PLAIN = torch.float32, (torch.float64, COMPLEX_HALF)
+_MAY_HOLD_MORE = (list, tuple, torch.dtype)
 
 
 class Float(Promote):
@@ -23,6 +24,12 @@ class Float(Promote):
     def may_act(self, args: Args, kwargs: Kwargs) -> bool:
         at_o1 = self.rule.guard_casts_at_o1 and current.level.is_o1
         return at_o1 or self.rule.takes_order or self.rule.eps is not None or super().may_act(args, kwargs)
+
+    def shortcut(self, args: Args, kwargs: Kwargs, dtype: torch.dtype) -> Args | None:
+        for arg in args:
+            if arg.dtype in _NOT_PLAIN if isinstance(arg, Tensor) else type(arg) in _MAY_HOLD_MORE:
+                return None
+        return None if kwargs else [widen(arg) if isinstance(arg, Tensor) else arg for arg in args]
 
     def act(self, call: Call) -> Any:
         if self.rule.eps is not None and call.dtypes == {torch.float16} and self.target(call) is None:

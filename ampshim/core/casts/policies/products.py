@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from ....patching import Args, Kwargs
-from ...base.compat import CPU_LACKS_MORE, FLOATS, NARROW
+from ...base.compat import CPU_LACKS_MORE, FLOATS, NARROW, is_capturing
 from ...base.containers import float_dtypes, has_sparse
 from ...base.state import Region, current, thread
 from .. import rnn, weight_cache
@@ -35,6 +35,10 @@ class Product(Promote):
             # Under autocast, torch's own kernel sees to dense operands.
             return has_sparse(args) or (not current.level.autocast and is_mixed(args, kwargs))
         return is_mixed(args, kwargs)
+
+    def shortcut(self, args: Args, kwargs: Kwargs, dtype: torch.dtype) -> Args | None:
+        is_right = float_dtypes((*args, *kwargs.values())) == {dtype} and not (self.rule.sparse and has_sparse(args))
+        return args if is_right else None
 
     def apply(self, call: Call) -> Any:
         # Unlike the added rules, apex's own cast a call that has only fp32 tensors too.
@@ -112,9 +116,20 @@ class Attention(Product):
             if mask.dtype is not torch.float32:
                 new["attn_mask"] = mask.to(query.dtype)
             elif query.dtype in NARROW and (query.device.type != "cpu" or CPU_LACKS_MORE):
-                lowest = torch.finfo(query.dtype).min
-                new["attn_mask"] = torch.where(mask == -math.inf, mask, mask.clamp(min=lowest)).to(query.dtype)
+                new["attn_mask"] = _narrow_mask(mask, query.dtype)
         return call.run_with(names, new)
+
+
+def _narrow_mask(mask: Tensor, dtype: torch.dtype) -> Tensor:
+    """A mask that was expanded over batches or heads stays so, unless each of its entries needs a gradient."""
+    compact = mask
+    if not (mask.requires_grad or is_capturing()):
+        # CUDA's fused kernels want a stride of 1 in the last dimension.
+        for dim, stride in enumerate(mask.stride()[:-1]):
+            if stride == 0 and mask.shape[dim] > 1:
+                compact = compact.narrow(dim, 0, 1)
+    narrow = torch.where(compact == -math.inf, compact, compact.clamp(min=torch.finfo(dtype).min)).to(dtype)
+    return narrow if compact is mask else narrow.expand(mask.shape)
 
 
 def _contracts(equation: object) -> bool:
@@ -122,6 +137,10 @@ def _contracts(equation: object) -> bool:
     if not isinstance(equation, str):
         return True
     operands, _, result = equation.partition("->")
-    terms = operands.split(",")
-    shared = {letter for letter in operands if letter.isalpha() and sum(letter in term for term in terms) > 1}
-    return bool(shared - set(result)) or ("->" in equation and operands.count("...") > 1 and "..." not in result)
+    seen: set[str] = set()
+    shared: set[str] = set()
+    for term in operands.split(","):
+        letters = set(term).difference(result, ". ")
+        shared |= seen & letters
+        seen |= letters
+    return bool(shared) or ("->" in equation and operands.count("...") > 1 and "..." not in result)

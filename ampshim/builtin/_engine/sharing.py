@@ -1,0 +1,124 @@
+"""Casting the weights of a layer that runs many times, above torch's autocast, which would do it anew at each call."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from types import ModuleType
+from typing import Any, Iterable, Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+from ...core.base.compat import autocast_dtype, autocast_enabled, convert, is_traced_by_dynamo
+from ...core.base.containers import has_sparse
+from ...core.base.imitation import as_equal, lookup, replace
+from ...core.base.state import current
+from ...core.casts import guards, weight_cache
+from ...core.casts.weight_cache import Sharing
+from ...patching import Function
+from ...rules import Rule
+
+# Calls that share a cast have their gradients summed in 16 bits, so after this many a new cast takes over. The sum's
+# rounding error then stays below one part in 128.
+_MOST_CALLS = {torch.float16: 32, torch.bfloat16: 4}
+_mark, _is_set_to, _address = operator.attrgetter("_version", "requires_grad"), Tensor.is_set_to, Tensor.data_ptr
+
+
+def install(rules: Iterable[Rule]) -> None:
+    patches, swaps = current.level.patches, []
+    for rule in rules:
+        for owner, name in {(id(owner), name): (owner, name) for owner, name in guards.places(rule)}.values():
+            # An object in a class is not bound as a function would be, so of Tensor's methods only `@` shares.
+            if not guards.is_in_place(rule, name) and (owner is not Tensor or name.endswith("__")):
+                original = lookup(owner, name)
+                replace(patches, owner, name, _guard(rule, name, original, owner is Tensor))
+                # This guard sees to sparse operands too, which saves a second one.
+                patches.claim((id(owner), name))
+                swaps += [(original, lookup(owner, name))] if isinstance(owner, ModuleType) else []
+    patches.rebind(swaps)
+
+
+@functools.lru_cache(maxsize=256)
+def _guard(rule: Rule, name: str, function: Function, is_method: bool) -> Function:
+    count_use, is_traced = weight_cache.count_use, is_traced_by_dynamo
+    is_grad_enabled, if_sparse = torch.is_grad_enabled, guards.guarded(rule, name, function) if rule.sparse else None
+    places = (2, 3) if rule.is_cell else (0, 1, 2) if rule.weight_at is None else (rule.weight_at,)
+
+    def guard(*args: Any, **kwargs: Any) -> Any:
+        if if_sparse is not None and has_sparse(args):
+            return if_sparse(*args, **kwargs)
+        if is_traced() or not is_grad_enabled():
+            return function(*args, **kwargs)
+        # No variable holds a tensor here, since torch.jit.trace would name its inputs after it.
+        for place in places:
+            sharing = count_use(args[place]) if place < len(args) else None
+            if sharing is Sharing.CASTS and not kwargs and type(args[place]) is Parameter:
+                return _call_with_shared_casts(function, args, place)
+            if sharing is not None and "out" not in kwargs:
+                args = _with_shared_memory(args, args[place])
+        if kwargs and count_use(kwargs.get("weight")) is not None:
+            (kwargs["weight"],) = _with_shared_memory((kwargs["weight"],), kwargs["weight"])
+        return function(*args, **kwargs)
+
+    return guard if is_method else as_equal(guard, function)
+
+
+def _target(weight: Tensor) -> torch.dtype | None:
+    """The dtype to which autocast would cast this weight now, if any."""
+    device = "cuda" if weight.is_cuda else weight.device.type
+    is_cast = weight.dtype is torch.float32 and device in current.level.autocast and autocast_enabled(device)
+    return autocast_dtype(device) if is_cast and weight.layout is torch.strided else None
+
+
+def _with_shared_memory(args: tuple[Any, ...], weight: Tensor) -> tuple[Any, ...]:
+    dtype = _target(weight)
+    if dtype is None or weight.dim() < 2:
+        return args
+    copy = weight_cache.cast_into_shared_memory(weight, dtype)
+    return tuple([copy if arg is weight else arg for arg in args])
+
+
+class _Casts:
+    """The casts of one call's parameters, which the next calls with the same parameters use too."""
+
+    def __init__(self, params: Sequence[Tensor], dtype: torch.dtype) -> None:
+        self.dtype, self.calls, self.marks = dtype, 1, list(map(_mark, params))
+        share = weight_cache.cast_into_shared_memory
+        self.copies = {id(each): share(each, dtype) if each.dim() > 1 else convert(each, dtype) for each in params}
+        # These aliases have versions of their own, so autograd does not mind the refills.
+        self.targets, self.sources = [self.copies[id(each)].data for each in params], [each.data for each in params]
+
+    def serve(self, params: Sequence[Tensor], dtype: torch.dtype) -> bool:
+        """Fill the copies afresh, unless the call needs new ones. A write through `.data` leaves no trace."""
+        if dtype is not self.dtype or self.calls >= _MOST_CALLS[dtype] or list(map(_mark, params)) != self.marks:
+            return False
+        # A library that offloads saved tensors may have emptied a copy's storage.
+        if not (all(map(_is_set_to, params, self.sources)) and all(map(_address, self.targets))):
+            return False
+        if self.calls == 1:
+            weight_cache.refill_later(params, dtype)
+        self.calls += 1
+        torch._foreach_copy_(self.targets, self.sources)
+        return True
+
+    def put_into(self, args: tuple[Any, ...]) -> Iterable[Any]:
+        return map(self.copies.get, map(id, args), args)
+
+
+def _call_with_shared_casts(function: Function, args: tuple[Any, ...], place: int) -> Any:
+    dtype, params = _target(args[place]), [arg for arg in args if type(arg) is Parameter]
+    # A dispatch mode may trace these ops, or expect to see the same ones again in a recomputation.
+    if dtype not in _MOST_CALLS or torch._C._len_torch_dispatch_stack():
+        return function(*args)
+    key = tuple(map(id, params))
+    casts: _Casts | None = weight_cache.find_held(key)
+    if casts is not None and casts.serve(params, dtype):
+        return function(*casts.put_into(args))
+    if not all(_target(each) is dtype and not (each.is_nested or each.is_inference()) for each in params):
+        return function(*_with_shared_memory(args, args[place]))
+    casts = _Casts(params, dtype)
+    result = function(*casts.put_into(args))
+    weight_cache.hold(key, casts, result[0] if isinstance(result, tuple) else result)
+    return result

@@ -1,0 +1,240 @@
+"""At O1, the uses of one weight in a pass share its 16-bit copy, and none of them gets a stale one."""
+
+import copy
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from ..support.kit import back, builtin_only, close, constant, initialize, needs_torch, ones
+
+pytestmark = needs_torch(2, 3)
+
+
+def test_a_reused_weight_is_never_stale(amp):
+    net, optimizer = initialize(amp, "O1", nn.Linear(4, 4, bias=False))
+    writes = [
+        lambda value: net.weight.data.fill_(value),
+        lambda value: setattr(net.weight, "data", torch.full((4, 4), float(value))),
+        lambda value: net.load_state_dict({"weight": torch.full((4, 4), value)}),
+    ]
+    for value, write in enumerate(writes * 2):
+        with torch.set_grad_enabled(value < 3):
+            net(ones())
+            write(value)
+            assert close(net(ones()), 4 * value)
+    back(amp, net(ones()).float().sum() + net(2 * ones()).float().sum(), optimizer)
+    assert close(net.weight.grad, 6)
+
+
+@pytest.mark.parametrize("layer", [nn.Linear, nn.GRUCell])
+def test_a_graph_keeps_the_weights_that_it_ran_with(amp, layer):
+    net, _ = initialize(amp, "O1", layer(4, 4))
+    data = ones().requires_grad_()
+    output = net(data).float().sum()
+    (want,) = torch.autograd.grad(output, data, retain_graph=True)
+    with torch.no_grad():
+        next(net.parameters()).add_(1)
+    net(data)
+    assert close(torch.autograd.grad(output, data)[0], want)
+
+
+class Uses(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.weight, self.function = nn.Parameter(torch.randn(6, 4)), function
+
+    def forward(self, data):
+        return self.function(data, self.weight)
+
+
+REUSED = {
+    "linear": lambda: nn.Linear(4, 6),
+    "conv": lambda: nn.Conv1d(2, 6, 3),
+    "transposed conv": lambda: nn.ConvTranspose1d(2, 6, 3),
+    "cell": lambda: nn.GRUCell(4, 5),
+    "matmul": lambda: Uses(lambda data, weight: data @ weight.t()),
+    "addmm": lambda: Uses(lambda data, weight: torch.addmm(data[0, :2], weight, data.t())),
+    "slice": lambda: Uses(lambda data, weight: F.linear(data, weight[1:])),
+    "einsum": lambda: Uses(lambda data, weight: torch.einsum("bi,oi->bo", data.half(), weight)),
+    "rnn": lambda: nn.GRU(4, 5),
+}
+
+
+def copies_kept(net, runs):
+    """The most storages of one size that the graph of so many runs keeps, for sizes that only a weight has."""
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.detach()) or saved[-1], lambda t: t):
+        for _ in range(runs):
+            net(ones().requires_grad_())
+    shapes = {tuple(sorted(weight.shape)) for weight in net.parameters() if weight.dim() > 1} | {(4, 5)}
+    places = {}
+    for tensor in saved:
+        places.setdefault(tuple(sorted(size for size in tensor.shape if size > 1)), set()).add(tensor.data_ptr())
+    return max(len(places.get(shape, ())) for shape in shapes)
+
+
+@pytest.mark.parametrize("layer", REUSED)
+def test_a_layer_in_a_loop_keeps_one_copy_of_its_weight(amp, layer):
+    net, optimizer = initialize(amp, "O1", REUSED[layer]())
+    for _ in range(2):
+        assert copies_kept(net, 5) == 1
+        back(amp, sum(weight.sum() for weight in net.parameters()), optimizer)
+
+
+def test_only_a_layer_that_ran_seldom_in_the_last_pass_keeps_a_few_copies(amp):
+    net, optimizer = initialize(amp, "O1", nn.Linear(4, 6))
+    for runs, most in ((1, 1), (5, 2), (5, 1), (3, 1), (3, 3)):
+        assert copies_kept(net, runs) <= most
+        back(amp, net.weight.sum(), optimizer)
+
+
+@builtin_only
+@pytest.mark.parametrize("layer", ["linear", "conv", "cell", "matmul"])
+def test_the_gradients_of_many_uses_add_up_within_rounding(install, layer):
+    net, _ = initialize(install(dtype="bfloat16"), "O1", REUSED[layer]())
+    weight = next(net.parameters())
+    (once,) = torch.autograd.grad(net(ones()).float().sum(), weight)
+    (many,) = torch.autograd.grad(sum(net(ones()).float().sum() for _ in range(300)), weight)
+    # A sum that stayed in bf16 would stall, and be off by more than a tenth.
+    assert close(many / 300, once, 2**-7 * once.abs())
+
+
+@builtin_only
+def test_only_a_graph_keeps_a_weight_or_its_copy_alive(amp):
+    from torch.multiprocessing.reductions import StorageWeakRef
+
+    initialize(amp, "O1")
+    cell, storages = nn.GRUCell(4, 4), []
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda t: storages.append(StorageWeakRef(t.untyped_storage())) or t.detach(), lambda t: t
+    ):
+        output = F.linear(cell(cell(ones())), cell.weight_hh)
+    storages.append(StorageWeakRef(cell.weight_hh.untyped_storage()))
+    del output, cell
+    assert all(storage.expired() for storage in storages)
+
+
+@builtin_only
+def test_a_weight_that_is_replaced_or_computed_does_not_reach_an_earlier_graph(amp):
+    net, _ = initialize(amp, "O1", nn.Linear(4, 4, bias=False))
+    inputs, total = [ones().requires_grad_() for _ in range(4)], 0
+    for value, data in enumerate(inputs):
+        net.weight.data = torch.empty(0)
+        net.weight.data = torch.full((4, 4), float(value))
+        total = total + (net(data) + F.linear(data, net.weight * 2)).float().sum()
+    assert [grad[0, 0].item() for grad in torch.autograd.grad(total, inputs)] == [0, 12, 24, 36]
+
+
+def test_threads_and_recomputation_share_a_weight_soundly(amp):
+    from concurrent.futures import ThreadPoolExecutor
+
+    from torch.utils.checkpoint import checkpoint
+
+    net, _ = initialize(amp, "O1", nn.Linear(4, 4, bias=False))
+    nn.init.constant_(net.weight, 0.25)
+
+    def loss(data):
+        return checkpoint(lambda t: net(net(t)), net(data), use_reentrant=False).float().sum()
+
+    # The threads take turns, since a tensor on the simulated device passes for the host's while a kernel reads it.
+    with ThreadPoolExecutor(1) as pool:
+        total = sum(loss(ones()) + pool.submit(loss, ones()).result() for _ in range(2))
+    assert close(total, 32) and close(torch.autograd.grad(total, net.weight)[0], 24)
+
+
+@builtin_only
+@pytest.mark.parametrize("layer", ["linear", "conv", "cell"])
+def test_a_layer_in_a_loop_shares_its_casts_and_their_backward(amp, layer):
+    net, _ = initialize(amp, "O1", REUSED[layer]())
+    data, count = ones().half(), len(list(net.parameters()))
+    nodes, waiting = set(), [net(data).grad_fn for _ in range(20)]
+    while waiting:
+        node = waiting.pop()
+        nodes.add(node)
+        waiting += [each for each, _ in node.next_functions if each is not None]
+    assert count <= sum("Copy" in node.name() for node in nodes) <= 4 * count
+
+
+def scramble(chance, nets):
+    """Change the same parameter of each net, in one of the ways that a script may between two calls."""
+    place, how = chance.randrange(len(list(nets[0].parameters()))), chance.randrange(5)
+    for net in nets:
+        param = list(net.parameters())[place]
+        if how == 0:
+            param.data.neg_()
+        elif how == 1:
+            param.data = param.data.flip(0)
+        elif how == 2:
+            param.requires_grad_(not param.requires_grad)
+        elif how == 3 and param.dim() == 2:
+            param.data = param.data.t().contiguous().t()
+
+
+@builtin_only
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("layer", ["linear", "conv", "matmul"])
+def test_a_layer_in_a_loop_follows_whatever_is_done_to_its_parameters(amp, layer, seed):
+    chance, net = random.Random(seed), REUSED[layer]()
+    twin = copy.deepcopy(net).double()
+    initialize(amp, "O1", net)
+    totals = [0, 0]
+    for _ in range(50):
+        data = torch.rand(2, 4, requires_grad=True)
+        got, want = net(data), twin(data.double())
+        assert got.dtype == torch.half and close(got.double(), want, 5e-3)
+        totals = [total + output.sum() for total, output in zip(totals, (got, want))]
+        if chance.random() < 0.25:
+            scramble(chance, [net, twin])
+    for each, total in zip((net, twin), totals):
+        each.requires_grad_()
+        total.backward(inputs=list(each.parameters()))
+    for ours, theirs in zip(net.parameters(), twin.parameters()):
+        assert close(ours.grad.double(), theirs.grad, 0.25)
+
+
+@builtin_only
+def test_a_perturbation_that_is_put_back_stays_out_of_a_loops_backward(amp):
+    net, optimizer = initialize(amp, "O1", nn.Linear(4, 4))
+    back(amp, sum(net(ones()).sum() for _ in range(5)), optimizer)
+    net.weight.data.fill_(1)
+    data = ones().requires_grad_()
+    output = net(data).sum()
+    net.weight.data.fill_(3)
+    net(data)
+    net.weight.data.fill_(1)
+    output.backward()
+    assert close(data.grad, 4)
+
+
+@builtin_only
+def test_a_loop_follows_a_block_of_another_dtype_and_a_write_that_raises_the_version(amp):
+    net, _ = initialize(amp, "O1", constant(1.0))
+    data = ones().requires_grad_()
+    outputs = [net(data) for _ in range(6)]
+    with torch.autocast(data.device.type, torch.bfloat16):
+        assert net(data).dtype == torch.bfloat16
+    outputs.append(net(data))
+    with torch.no_grad():
+        net.weight.fill_(2)
+    assert close(net(data), 8) and close(torch.autograd.grad(outputs[-1].sum(), data)[0], net.out_features)
+
+
+@builtin_only
+@pytest.mark.parametrize("ending", ["the graph goes", "the pass ends"])
+def test_a_loops_casts_are_freed(amp, ending):
+    from torch.multiprocessing.reductions import StorageWeakRef
+
+    net, optimizer = initialize(amp, "O1", nn.Linear(4, 4))
+    storages = []
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda t: storages.append(StorageWeakRef(t.untyped_storage())) or t.detach(), lambda t: t
+    ):
+        loss = sum(net(ones().requires_grad_()).sum() for _ in range(40))
+    if ending == "the pass ends":
+        back(amp, loss, optimizer)
+    else:
+        del loss
+    assert storages and all(storage.expired() for storage in storages)
