@@ -238,3 +238,13 @@ def test_a_loops_casts_are_freed(amp, ending):
     else:
         del loss
     assert storages and all(storage.expired() for storage in storages)
+
+
+@builtin_only
+def test_a_weight_in_a_loop_may_meet_an_operand_that_is_no_tensor(amp):
+    class Operator:
+        def __rmatmul__(self, weight):
+            return weight
+
+    net, _ = initialize(amp, "O1", constant())
+    assert all(net.weight @ Operator() is net.weight for _ in range(6))

@@ -120,5 +120,6 @@ def _call_with_shared_casts(function: Function, args: tuple[Any, ...], place: in
         return function(*_with_shared_memory(args, args[place]))
     casts = _Casts(params, dtype)
     result = function(*casts.put_into(args))
-    weight_cache.hold(key, casts, result[0] if isinstance(result, tuple) else result)
+    first = result[0] if isinstance(result, tuple) else result
+    weight_cache.hold(key, casts, first.grad_fn if type(first) is Tensor else None)
     return result

@@ -104,13 +104,11 @@ def count_use(value: Any) -> Sharing | None:
     return Sharing.CASTS if uses > _FEW_USES or last > _FEW_USES else Sharing.MEMORY
 
 
-def hold(key: object, item: object, result: Tensor) -> None:
-    """Keep `item` for `find_held`, until the pass ends, or another takes its key, or the result's graph goes."""
+def hold(key: object, item: object, node: Any) -> None:
+    """Keep `item` for `find_held`, until the pass ends, or another takes its key, or the graph that has `node` goes."""
     _let_go(_held.pop(key, None))
-    node = result.grad_fn
     if node is not None and len(_held) < _MOST_ENTRIES:
-        metadata: Any = node.metadata
-        metadata["ampshim"] = holder = _Holder(item)
+        node.metadata["ampshim"] = holder = _Holder(item)
         _held[key] = weakref.ref(holder)
 
 
