@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
-from typing import Any, Iterable, Iterator, List, NamedTuple, Sequence, Tuple, Union
+from typing import Any, Iterable, Iterator, NamedTuple, Sequence, Tuple, Union
 
 import torch
 from torch import Tensor
 
-from ...core.base.compat import NARROW
+from ...core.base.compat import NARROW, copy_each
 from ...core.base.protocols import Closure, Group, State
 from ...core.casts.regions import uncast
+from . import packing
+from .packing import each
 
 # An optimizer is given weights, groups of weights, or pairs of a name and a weight.
 Params = Union[Iterable[Tensor], Iterable[Group], Iterable[Tuple[str, Tensor]]]
-# torch's foreach ops take a list or a tuple, and no other sequence.
-Tensors = Union[List[Tensor], Tuple[Tensor, ...]]
 
 
 class Batch(NamedTuple):
-    """The weights of one group on one device. `values` and `grads` are never 16-bit. `grads` must not be written."""
+    """Weights of one group, device and dtype. `values` and `grads` are never 16-bit. `grads` must not be written."""
 
     params: list[Tensor]
     values: list[Tensor]
@@ -62,7 +62,7 @@ class ForeachOptimizer(torch.optim.Optimizer):
                         del self.state[param]["step"]
                     elif isinstance(value, Tensor):
                         # torch has rounded its copy to the weight's dtype, so the saved value is copied again.
-                        self.state[param][name] = value.to(param.device, _wide(param), copy=True)
+                        self.state[param][name] = value.to(param.device, packing.wide(param.dtype), copy=True)
             if "step" in group:
                 group["step"] = int(group["step"])
             if isinstance(group["lr"], Tensor):
@@ -73,7 +73,12 @@ class ForeachOptimizer(torch.optim.Optimizer):
         for param, value in zip(batch.params, batch.values):
             state = self.state[param]
             known = state.get(name)
-            state[name] = torch.zeros_like(value) if known is None else known.to(value)
+            if known is None:
+                state[name] = torch.zeros_like(value)
+            elif _is_laid_out_otherwise(known, value):
+                state[name] = torch.empty_like(value).copy_(known)
+            else:
+                state[name] = known.to(value)
             moments.append(state[name])
         return moments
 
@@ -84,52 +89,58 @@ def gradients(group: Group) -> list[Tensor]:
 
 def batches(group: Group) -> Iterator[Batch]:
     """Once the caller has updated a batch's `values`, they are written back to the 16-bit weights."""
-    by_kind: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
-    for param in group["params"]:
-        if param.grad is not None:
-            by_kind.setdefault((param.device, param.dtype), []).append(param)
-    for (_, dtype), params in by_kind.items():
+    for params in packing.split(group["params"]):
         # Writes through `.data` leave a weight's version alone, as apex's kernels do. Scripts rely on that when
         # they step between another network's forward and backward passes.
         weights = [param.data for param in params]
-        grads: list[Any] = [param.grad for param in params]
-        if dtype not in NARROW:
-            yield Batch(params, weights, grads)
-            continue
-        batch = Batch(params, [weight.float() for weight in weights], [grad.float() for grad in grads])
+        batch = Batch(params, packing.widened(weights), _wide_gradients(params))
         yield batch
-        torch._foreach_copy_(weights, batch.values)
+        if weights[0].dtype in NARROW:
+            copy_each(weights, batch.values)
+        # The caller still holds this batch while the next one's copies are made.
+        batch.values.clear()
+        batch.grads.clear()
 
 
 def count_step(group: Group) -> tuple[float, float]:
-    """Count a step, which apex does per group. Returns the bias corrections of the two moments."""
+    """Count a step, which apex does per group.
+
+    Returns the first moment's bias correction, and the factor by which both corrections change the second one's root.
+    """
     group["step"] = step = group.get("step", 0) + 1
-    beta1, beta2 = group["betas"]
-    return (1 - beta1**step, 1 - beta2**step) if group["bias_correction"] else (1.0, 1.0)
+    first, second = (1 - beta**step if group["bias_correction"] else 1.0 for beta in group["betas"])
+    return first, first / second**0.5
 
 
-def total_norm(tensors: list[Tensor]) -> Tensor:
-    norms = torch._foreach_norm([tensor.to(_wide(tensor)) for tensor in tensors])
-    return torch.stack([norm.to(norms[0]) for norm in norms]).norm()
+def gradient_norms(params: Iterable[Tensor], order: float = 2) -> Iterator[tuple[list[Tensor], Tensor]]:
+    """Batches of the weights that have gradients, each with a vector of their gradients' norms."""
+    for batch in packing.split(params):
+        yield batch, packing.norms(_wide_gradients(batch), order)
 
 
-def with_decay(tensors: Tensors, values: list[Tensor], decay: float) -> list[Tensor]:
-    return list(torch._foreach_add(tensors, values, alpha=decay) if decay else tensors)
+def total_norm(params: Iterable[Tensor]) -> Tensor | None:
+    """The norm of all these weights' gradients together, if they have any."""
+    vectors = [vector for _, vector in gradient_norms(params)]
+    return torch.cat([vector.to(vectors[0]) for vector in vectors]).norm() if vectors else None
+
+
+def with_decay(tensors: list[Tensor], values: list[Tensor], decay: float) -> list[Tensor]:
+    return each("add", tensors, values, alpha=decay) if decay else tensors
 
 
 def update_moments(
-    first: list[Tensor], second: list[Tensor], grads: Tensors, betas: Sequence[float], gain: float
+    first: list[Tensor], second: list[Tensor], grads: list[Tensor], betas: Sequence[float], gain: float
 ) -> None:
-    torch._foreach_mul_(first, betas[0])
-    torch._foreach_add_(first, grads, alpha=gain)
-    torch._foreach_mul_(second, betas[1])
-    torch._foreach_addcmul_(second, grads, grads, value=1 - betas[1])
+    each("mul_", first, betas[0])
+    each("add_", first, grads, alpha=gain)
+    each("mul_", second, betas[1])
+    each("addcmul_", second, grads, grads, value=1 - betas[1])
 
 
-def denominators(second: list[Tensor], correction: float, eps: float) -> list[Tensor]:
-    roots = list(torch._foreach_div(second, correction))
-    torch._foreach_sqrt_(roots)
-    torch._foreach_add_(roots, eps)
+def denominators(second: list[Tensor], factor: float, eps: float) -> list[Tensor]:
+    roots = each("sqrt", second)
+    each("mul_", roots, factor)
+    each("add_", roots, eps)
     return roots
 
 
@@ -138,5 +149,10 @@ def refuse_amsgrad(amsgrad: bool, name: str) -> None:
         raise RuntimeError(f"{name} does not support the AMSGrad variant. Use torch.optim.AdamW(amsgrad=True).")
 
 
-def _wide(tensor: Tensor) -> torch.dtype:
-    return torch.float32 if tensor.dtype in NARROW else tensor.dtype
+def _wide_gradients(params: list[Any]) -> list[Tensor]:
+    return packing.widened([param.grad for param in params])
+
+
+def _is_laid_out_otherwise(moment: Tensor, value: Tensor) -> bool:
+    """One moment that was saved with other strides than its weight's would cost its batch a launch a tensor."""
+    return moment.stride() != value.stride() and moment.shape == value.shape and packing.is_dense(value)

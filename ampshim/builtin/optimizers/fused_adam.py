@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ...core.base.protocols import Closure, Group
 from . import base
+from .packing import each
 
 __all__ = ["FusedAdam"]
 
@@ -66,29 +65,23 @@ class FusedAdam(base.ForeachOptimizer):
         for group in self.param_groups:
             if not group["params"]:
                 continue
-            first_correction, second_correction = base.count_step(group)
-            lr, decay = group["lr"], group["weight_decay"]
-            clip = self._clip(group)
+            first_correction, factor = base.count_step(group)
+            lr, decay, betas, clip = group["lr"], group["weight_decay"], group["betas"], self._clip(group)
             # This key selects the FusedAdam of 2019, which puts both bias corrections into the step size.
-            if "max_grad_norm" in group:
-                lr, first_correction, second_correction = lr * math.sqrt(second_correction) / first_correction, 1, 1
+            is_old = "max_grad_norm" in group
+            eps = 0.0 if self.eps_inside_sqrt else group["eps"] * (factor if is_old else first_correction)
             for batch in base.batches(group):
-                grads = batch.grads if clip is None else torch._foreach_div(batch.grads, clip.to(batch.grads[0].device))
-                if not self.adam_w_mode:
-                    grads = base.with_decay(grads, batch.values, decay)
+                grads = batch.grads if clip is None else each("div", batch.grads, clip)
+                grads = base.with_decay(grads, batch.values, 0 if self.adam_w_mode else decay)
                 first, second = self._moments(batch, "exp_avg"), self._moments(batch, "exp_avg_sq")
-                base.update_moments(first, second, grads, group["betas"], 1 - group["betas"][0])
-                if self.eps_inside_sqrt:
-                    below = list(torch._foreach_sqrt(torch._foreach_add(second, group["eps"])))
-                else:
-                    below = base.denominators(second, second_correction, group["eps"])
+                base.update_moments(first, second, grads, betas, 1 - betas[0])
+                del grads
                 if self.adam_w_mode and decay:
-                    torch._foreach_mul_(batch.values, 1 - lr * decay)
-                torch._foreach_addcdiv_(batch.values, first, below, value=-lr / first_correction)
+                    each("mul_", batch.values, 1 - lr * decay / (factor if is_old else 1))
+                second = each("add", second, group["eps"]) if self.eps_inside_sqrt else second
+                each("addcdiv_", batch.values, first, base.denominators(second, factor, eps), value=-lr)
 
     @staticmethod
     def _clip(group: Group) -> Tensor | None:
-        grads = base.gradients(group)
-        if not grads or group.get("max_grad_norm", 0) <= 0:
-            return None
-        return ((base.total_norm(grads) + 1e-6) / group["max_grad_norm"]).clamp(min=1)
+        norm = base.total_norm(group["params"]) if group.get("max_grad_norm", 0) > 0 else None
+        return None if norm is None else ((norm + 1e-6) / group["max_grad_norm"]).clamp(min=1)

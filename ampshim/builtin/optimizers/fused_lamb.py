@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import torch
-
 from . import base
+from .packing import Packed, each, norms
 
 __all__ = ["FusedLAMB"]
 
@@ -39,25 +38,22 @@ class FusedLAMB(base.ForeachOptimizer):
         self.adam_w_mode, self.set_grad_none, self.use_nvlamb = int(bool(adam_w_mode)), set_grad_none, use_nvlamb
 
     def _update(self) -> None:
-        every_grad = [grad for group in self.param_groups for grad in base.gradients(group)]
-        clip = (base.total_norm(every_grad) / self.defaults["max_grad_norm"]).clamp(min=1) if every_grad else None
+        norm = base.total_norm(param for group in self.param_groups for param in group["params"])
+        clip = None if norm is None else (norm / self.defaults["max_grad_norm"]).clamp(min=1)
         for group in self.param_groups:
-            first_correction, second_correction = base.count_step(group)
-            decay, betas = group["weight_decay"], group["betas"]
+            first_correction, factor = base.count_step(group)
+            decay, betas, eps = group["weight_decay"], group["betas"], group["eps"] * first_correction
             for batch in base.batches(group):
-                assert clip is not None
-                grads = torch._foreach_div(batch.grads, clip.to(batch.grads[0].device))
+                grads = base.with_decay(each("div", batch.grads, clip), batch.values, 0 if self.adam_w_mode else decay)
                 first, second = self._moments(batch, "exp_avg"), self._moments(batch, "exp_avg_sq")
-                gain = 1 - betas[0] if group["grad_averaging"] else 1.0
-                coupled = base.with_decay(grads, batch.values, 0 if self.adam_w_mode else decay)
-                base.update_moments(first, second, coupled, betas, gain)
-                updates: base.Tensors = torch._foreach_div(
-                    first, base.denominators(second, second_correction, group["eps"])
-                )
-                torch._foreach_div_(updates, first_correction)
-                updates = base.with_decay(updates, batch.values, decay if self.adam_w_mode else 0)
+                base.update_moments(first, second, grads, betas, 1 - betas[0] if group["grad_averaging"] else 1.0)
+                del grads
+                updates = Packed(first)
+                each("div_", updates.tensors, base.denominators(second, factor, eps))
+                if decay and self.adam_w_mode:
+                    each("add_", updates.tensors, batch.values, alpha=decay)
                 if decay or self.use_nvlamb:
-                    sizes, lengths = (torch.stack(torch._foreach_norm(each)) for each in (batch.values, updates))
-                    ratios = torch.where((sizes != 0) & (lengths != 0), sizes / lengths, 1.0)
-                    torch._foreach_mul_(updates, ratios.unbind())
-                torch._foreach_add_(batch.values, updates, alpha=-group["lr"])
+                    sizes, lengths = norms(batch.values), norms(updates.tensors)
+                    updates.apply("mul_", (sizes / lengths).masked_fill_((sizes == 0) | (lengths == 0), 1))
+                each("add_", batch.values, updates.tensors, alpha=-group["lr"])
+                del updates

@@ -7,9 +7,10 @@ import math
 import torch
 from torch import Tensor
 
-from ...core.base.compat import NARROW, widen
+from ...core.base.compat import NARROW
 from ...core.base.protocols import Group
 from . import base
+from .packing import Packed, each
 
 __all__ = ["FusedNovoGrad"]
 
@@ -48,24 +49,24 @@ class FusedNovoGrad(base.ForeachOptimizer):
     def _update(self) -> None:
         for group in self.param_groups:
             running = self._running_norms(group)
-            first_correction, second_correction = base.count_step(group)
+            first_correction, factor = base.count_step(group)
             decay, beta = group["weight_decay"], group["betas"][0]
             inside = self.moment_mode == 0
             for batch in base.batches(group):
                 norms = torch.stack([running[id(param)] for param in batch.params]).to(batch.values[0])
-                below = (norms / math.sqrt(second_correction) + group["eps"]).unbind()
-                grads = (
-                    base.with_decay(torch._foreach_div(batch.grads, below), batch.values, decay)
-                    if inside
-                    else batch.grads
-                )
+                below = norms * (factor / first_correction) + group["eps"]
+                grads = batch.grads
+                if inside:
+                    grads = base.with_decay(Packed(grads).apply("div_", below), batch.values, decay)
                 first = self._moments(batch, "exp_avg")
-                torch._foreach_mul_(first, beta)
-                torch._foreach_add_(first, grads, alpha=1 - beta if group["grad_averaging"] else 1.0)
-                updates: base.Tensors = torch._foreach_div(first, first_correction)
-                if not inside:
-                    updates = base.with_decay(torch._foreach_div(updates, below), batch.values, decay)
-                torch._foreach_add_(batch.values, updates, alpha=-group["lr"])
+                each("mul_", first, beta)
+                each("add_", first, grads, alpha=1 - beta if group["grad_averaging"] else 1.0)
+                del grads
+                updates = Packed(first).apply("div_", (torch.ones_like(below) if inside else below) * first_correction)
+                if decay and not inside:
+                    each("add_", updates, batch.values, alpha=decay)
+                each("add_", batch.values, updates, alpha=-group["lr"])
+                del updates
 
     @staticmethod
     def _running_norms(group: Group) -> dict[int, Tensor]:
@@ -81,10 +82,12 @@ class FusedNovoGrad(base.ForeachOptimizer):
                 "FusedNovoGrad needs the same weights to have gradients at every step. "
                 "Put those that are frozen for a time, or used only at times, in groups of their own."
             )
+        device = active[0].device
+        found: dict[int, Tensor] = {}
+        for params, norms in base.gradient_norms(active, order):
+            found.update(zip(map(id, params), norms.to(device).unbind()))
         for index, params in enumerate(kinds):
-            grads = [widen(param.grad) for param in params]
-            found = [norm.to(active[0].device) for norm in torch._foreach_norm(grads, order)] if grads else []
-            norms = torch.stack(found) if found else torch.zeros(0, device=active[0].device)
+            norms = torch.stack([found[id(param)] for param in params]) if params else torch.zeros(0, device=device)
             old = earlier[index].to(norms) if earlier is not None else norms * (not group["init_zero"])
             blended = beta * old**2 + (1 - beta) * norms**2 if order == 2 else beta * old + (1 - beta) * norms
             vectors.append(blended.sqrt() if order == 2 else blended)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import torch
-
+from ...core.base.compat import copy_each
 from . import base
+from .packing import each
 
 __all__ = ["FusedSGD"]
 
@@ -48,14 +48,13 @@ class FusedSGD(base.ForeachOptimizer):
             for batch in base.batches(group):
                 steps = base.with_decay(batch.grads, batch.values, 0 if self.wd_after_momentum else decay)
                 if momentum:
-                    fresh = [self.state[param].get("momentum_buffer") is None for param in batch.params]
+                    known = [self.state[param].get("momentum_buffer") for param in batch.params]
                     buffers = self._moments(batch, "momentum_buffer")
-                    torch._foreach_mul_(buffers, momentum)
-                    torch._foreach_add_(buffers, steps, alpha=1 - group["dampening"])
+                    each("mul_", buffers, momentum)
+                    each("add_", buffers, steps, alpha=1 - group["dampening"])
                     # A new momentum buffer starts as the gradient itself, without dampening, as in torch's SGD.
-                    for buffer, step, is_fresh in zip(buffers, steps, fresh):
-                        if is_fresh:
-                            buffer.copy_(step)
+                    fresh = [index for index, buffer in enumerate(known) if buffer is None]
+                    copy_each([buffers[index] for index in fresh], [steps[index] for index in fresh])
                     steps = base.with_decay(steps, buffers, momentum) if group["nesterov"] else buffers
                 steps = base.with_decay(steps, batch.values, decay if self.wd_after_momentum else 0)
-                torch._foreach_add_(batch.values, steps, alpha=-group["lr"])
+                each("add_", batch.values, steps, alpha=-group["lr"])

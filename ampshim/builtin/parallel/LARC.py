@@ -6,8 +6,11 @@ from typing import Any
 
 import torch
 
+from ...core.base.compat import copy_each
 from ...core.base.protocols import Closure, Group, State
+from ...core.casts.regions import uncast
 from .._engine.optimizer_wrapper import OptimizerWrapper
+from ..optimizers.packing import Packed, each, norms, split
 
 __all__ = ["LARC"]
 
@@ -41,11 +44,10 @@ class LARC(OptimizerWrapper):
         loss = None if closure is None else closure()
         # The decay is scaled with the gradient, so the optimizer inside must not add it again.
         decays = [(group, group["weight_decay"]) for group in self.param_groups if "weight_decay" in group]
-        with torch.no_grad():
+        with torch.no_grad(), uncast():
             for group in self.param_groups:
-                for param in group["params"]:
-                    if param.grad is not None:
-                        self._adapt(param, group.get("weight_decay", 0), group["lr"])
+                for params in split(group["params"]):
+                    self._adapt(params, group.get("weight_decay", 0), group["lr"])
         for group, _ in decays:
             group["weight_decay"] = 0
         try:
@@ -55,13 +57,15 @@ class LARC(OptimizerWrapper):
                 group["weight_decay"] = decay
         return loss
 
-    def _adapt(self, param: Any, decay: float, lr: float) -> None:
-        wide = torch.promote_types(param.dtype, torch.float32)
-        size, length = (torch.linalg.vector_norm(tensor, dtype=wide) for tensor in (param, param.grad))
-        rate = self.trust_coefficient * size / (length + size * decay + self.eps)
+    def _adapt(self, params: list[Any], decay: float, lr: float) -> None:
+        grads = [param.grad for param in params]
+        weights, adapted = Packed(params), Packed(grads)
+        sizes, lengths = norms(weights.tensors), norms(adapted.tensors)
+        rates = self.trust_coefficient * sizes / (lengths + sizes * decay + self.eps)
         if self.clip:
-            rate = (rate / lr).clamp(max=1)
-        # The gradient is left as it is if it or the weight is zero. `torch.where` makes that choice on the device,
-        # which saves two host syncs for each weight.
-        adapted = param.grad.add(param, alpha=decay).mul_(rate)
-        param.grad.copy_(torch.where((size != 0) & (length != 0), adapted, param.grad))
+            rates = (rates / lr).clamp(max=1)
+        # A gradient is left as it is if it or its weight is zero. Masks make that choice on the device, with no sync.
+        is_left = (sizes == 0) | (lengths == 0)
+        if decay:
+            each("add_", adapted.tensors, weights.apply("masked_fill_", is_left, 0), alpha=decay)
+        copy_each(grads, adapted.apply("mul_", rates.masked_fill_(is_left, 1)))
