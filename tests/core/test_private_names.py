@@ -45,9 +45,11 @@ ON_INSTANCES = {
     "_c": lambda: torch.jit.script(torch.nn.ReLU()),
 }
 # Of other versions of torch. The code looks before it uses them.
-HISTORIC = "_step_count"
+HISTORIC = "_step_count _with_counter"
 # Set for schedulers, which test_optimizers.py covers.
 WRITTEN = "_opt_called"
+# A scheduler marks its wrapper of the step with this, which test_skips_on_device.py covers.
+MARKS = "_wrapped_by_lr_sched"
 # These are set on objects of torch.distributed as it runs. test_distributed.py covers them.
 DISTRIBUTED = "_authoritative_rank _fsdp_flattened"
 APEX = "_DECORATOR_HANDLE _USER_CAST_REGISTRY _USER_PROMOTE_REGISTRY _all_wrappers _amp_stash _disable_allreduce"
@@ -96,7 +98,7 @@ def test_the_lists_are_complete():
             used.update(node.module.split("."), (alias.name for alias in node.names))
         elif isinstance(node, ast.Call) and getattr(node.func, "attr", getattr(node.func, "id", "")) in LOOKUPS:
             used.update(ast.literal_eval(arg) for arg in node.args[1:2] if type(arg).__name__ in ("Constant", "Str"))
-    listed = " ".join([*PRIVATE, *ON_INSTANCES, HISTORIC, WRITTEN, DISTRIBUTED, APEX, PYTHON_AND_WRAPT])
+    listed = " ".join([*PRIVATE, *ON_INSTANCES, HISTORIC, WRITTEN, MARKS, DISTRIBUTED, APEX, PYTHON_AND_WRAPT])
     listed = re.findall(r"\w+", listed)
     listed += re.findall(r"\w+", " ".join(patch.target for patch in PATCHED))
     assert {name for name in used - own - set(listed) if name.startswith("_") and not name.endswith("__")} == set()

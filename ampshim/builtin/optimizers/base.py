@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, Iterable, Iterator, NamedTuple, Sequence, Tuple, Union
 
 import torch
@@ -10,7 +11,9 @@ from torch import Tensor
 from ...core.base.compat import NARROW, copy_each
 from ...core.base.protocols import Closure, Group, State
 from ...core.casts.regions import uncast
-from . import packing
+from ...core.training.stepping import SkipsOnDevice
+from . import packing, step_counts
+from .gate import Gate, Number
 from .packing import each
 
 # An optimizer is given weights, groups of weights, or pairs of a name and a weight.
@@ -25,10 +28,11 @@ class Batch(NamedTuple):
     grads: list[Tensor]
 
 
-class ForeachOptimizer(torch.optim.Optimizer):
+class ForeachOptimizer(torch.optim.Optimizer, SkipsOnDevice):
     set_grad_none = True
 
     def __getstate__(self) -> State:
+        step_counts.read_back(self)
         options = {name: value for name, value in vars(self).items() if isinstance(value, (bool, int, float))}
         return {**options, **super().__getstate__()}
 
@@ -43,11 +47,32 @@ class ForeachOptimizer(torch.optim.Optimizer):
         if any(grad.is_sparse for group in self.param_groups for grad in gradients(group)):
             raise RuntimeError(f"{type(self).__name__} does not support sparse gradients. Use torch.optim.SparseAdam.")
         with torch.no_grad(), uncast():
-            self._update()
+            self._update(Gate(vars(self).get("found_inf")))
         return loss
 
-    def _update(self) -> None:
+    def _update(self, gate: Gate) -> None:
         raise NotImplementedError
+
+    def _is_ready_to_skip(self) -> bool:
+        """A skipped step must make no state, and the gate's neutral numbers are real ones."""
+        return all(
+            param.is_floating_point() and (self.state.get(param) or not group.get("momentum", True))
+            for group in self.param_groups
+            for param in group["params"]
+            if param.grad is not None
+        )
+
+    def _count_step(self, group: Group, gate: Gate) -> tuple[Number, Number]:
+        """Count a step, which apex does per group. Returns the `correction` and the `factor` of `gate.Counted`."""
+        before = step_counts.peek(group)
+        betas = tuple(group["betas"]) if group["bias_correction"] else None
+        count, correction, factor = gate.count(0 if before is None else before, betas)
+        step_counts.store(self, group, count)
+        return correction, factor
+
+    def state_dict(self) -> State:
+        step_counts.read_back(self)
+        return super().state_dict()
 
     def load_state_dict(self, state_dict: State) -> None:
         super().load_state_dict(state_dict)
@@ -102,16 +127,6 @@ def batches(group: Group) -> Iterator[Batch]:
         batch.grads.clear()
 
 
-def count_step(group: Group) -> tuple[float, float]:
-    """Count a step, which apex does per group.
-
-    Returns the first moment's bias correction, and the factor by which both corrections change the second one's root.
-    """
-    group["step"] = step = group.get("step", 0) + 1
-    first, second = (1 - beta**step if group["bias_correction"] else 1.0 for beta in group["betas"])
-    return first, first / second**0.5
-
-
 def gradient_norms(params: Iterable[Tensor], order: float = 2) -> Iterator[tuple[list[Tensor], Tensor]]:
     """Batches of the weights that have gradients, each with a vector of their gradients' norms."""
     for batch in packing.split(params):
@@ -129,18 +144,21 @@ def with_decay(tensors: list[Tensor], values: list[Tensor], decay: float) -> lis
 
 
 def update_moments(
-    first: list[Tensor], second: list[Tensor], grads: list[Tensor], betas: Sequence[float], gain: float
+    first: list[Tensor], second: list[Tensor], grads: list[Tensor], betas: Sequence[float], gain: float, gate: Gate
 ) -> None:
-    each("mul_", first, betas[0])
+    grads = gate.cleared(grads)
+    each("mul_", first, gate.choose(betas[0], 1))
     each("add_", first, grads, alpha=gain)
-    each("mul_", second, betas[1])
+    each("mul_", second, gate.choose(betas[1], 1))
     each("addcmul_", second, grads, grads, value=1 - betas[1])
 
 
-def denominators(second: list[Tensor], factor: float, eps: float) -> list[Tensor]:
-    roots = each("sqrt", second)
+def denominators(second: list[Tensor], factor: Number, eps: Number, gate: Gate) -> list[Tensor]:
+    """In a skipped step they are infinite, so that the quotients are zero."""
+    roots, eps = each("sqrt", second), gate.choose(eps, math.inf)
     each("mul_", roots, factor)
-    each("add_", roots, eps)
+    # Without `alpha`, torch would read a number that is in a tensor back to the host.
+    each("add_", roots, eps, **({"alpha": 1} if isinstance(eps, Tensor) else {}))
     return roots
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ...core.base.protocols import Closure, Group
 from . import base
+from .gate import Gate
 from .packing import each
 
 __all__ = ["FusedAdam"]
@@ -61,11 +62,11 @@ class FusedAdam(base.ForeachOptimizer):
             raise RuntimeError(f"FusedAdam.step takes no {', '.join(given)}. Use FP16_Optimizer or amp for scaling.")
         return super().step(closure)
 
-    def _update(self) -> None:
+    def _update(self, gate: Gate) -> None:
         for group in self.param_groups:
             if not group["params"]:
                 continue
-            first_correction, factor = base.count_step(group)
+            first_correction, factor = self._count_step(group, gate)
             lr, decay, betas, clip = group["lr"], group["weight_decay"], group["betas"], self._clip(group)
             # This key selects the FusedAdam of 2019, which puts both bias corrections into the step size.
             is_old = "max_grad_norm" in group
@@ -74,12 +75,12 @@ class FusedAdam(base.ForeachOptimizer):
                 grads = batch.grads if clip is None else each("div", batch.grads, clip)
                 grads = base.with_decay(grads, batch.values, 0 if self.adam_w_mode else decay)
                 first, second = self._moments(batch, "exp_avg"), self._moments(batch, "exp_avg_sq")
-                base.update_moments(first, second, grads, betas, 1 - betas[0])
+                base.update_moments(first, second, grads, betas, 1 - betas[0], gate)
                 del grads
                 if self.adam_w_mode and decay:
-                    each("mul_", batch.values, 1 - lr * decay / (factor if is_old else 1))
+                    each("mul_", batch.values, gate.choose(1 - lr * decay / (factor if is_old else 1), 1))
                 second = each("add", second, group["eps"]) if self.eps_inside_sqrt else second
-                each("addcdiv_", batch.values, first, base.denominators(second, factor, eps), value=-lr)
+                each("addcdiv_", batch.values, first, base.denominators(second, factor, eps, gate), value=-lr)
 
     @staticmethod
     def _clip(group: Group) -> Tensor | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from . import base
+from .gate import Gate
 from .packing import Packed, each, norms
 
 __all__ = ["FusedLAMB"]
@@ -37,23 +38,24 @@ class FusedLAMB(base.ForeachOptimizer):
         super().__init__(params, {**defaults, "grad_averaging": grad_averaging, "max_grad_norm": max_grad_norm})
         self.adam_w_mode, self.set_grad_none, self.use_nvlamb = int(bool(adam_w_mode)), set_grad_none, use_nvlamb
 
-    def _update(self) -> None:
+    def _update(self, gate: Gate) -> None:
         norm = base.total_norm(param for group in self.param_groups for param in group["params"])
         clip = None if norm is None else (norm / self.defaults["max_grad_norm"]).clamp(min=1)
         for group in self.param_groups:
-            first_correction, factor = base.count_step(group)
+            first_correction, factor = self._count_step(group, gate)
             decay, betas, eps = group["weight_decay"], group["betas"], group["eps"] * first_correction
+            gain = 1 - betas[0] if group["grad_averaging"] else 1.0
             for batch in base.batches(group):
                 grads = base.with_decay(each("div", batch.grads, clip), batch.values, 0 if self.adam_w_mode else decay)
                 first, second = self._moments(batch, "exp_avg"), self._moments(batch, "exp_avg_sq")
-                base.update_moments(first, second, grads, betas, 1 - betas[0] if group["grad_averaging"] else 1.0)
+                base.update_moments(first, second, grads, betas, gain, gate)
                 del grads
                 updates = Packed(first)
-                each("div_", updates.tensors, base.denominators(second, factor, eps))
+                each("div_", updates.tensors, base.denominators(second, factor, eps, gate))
                 if decay and self.adam_w_mode:
                     each("add_", updates.tensors, batch.values, alpha=decay)
                 if decay or self.use_nvlamb:
                     sizes, lengths = norms(batch.values), norms(updates.tensors)
                     updates.apply("mul_", (sizes / lengths).masked_fill_((sizes == 0) | (lengths == 0), 1))
-                each("add_", batch.values, updates.tensors, alpha=-group["lr"])
+                each("add_", batch.values, gate.cleared(updates), alpha=-group["lr"])
                 del updates

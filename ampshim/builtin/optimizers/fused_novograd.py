@@ -10,6 +10,7 @@ from torch import Tensor
 from ...core.base.compat import NARROW
 from ...core.base.protocols import Group
 from . import base
+from .gate import Gate
 from .packing import Packed, each
 
 __all__ = ["FusedNovoGrad"]
@@ -46,10 +47,10 @@ class FusedNovoGrad(base.ForeachOptimizer):
             raise RuntimeError("FusedNovoGrad's norm_type must be 2, for the L2 norm, or 0, for the maximum.")
         self.moment_mode, self.set_grad_none = 0 if reg_inside_moment else 1, set_grad_none
 
-    def _update(self) -> None:
+    def _update(self, gate: Gate) -> None:
         for group in self.param_groups:
-            running = self._running_norms(group)
-            first_correction, factor = base.count_step(group)
+            running = self._running_norms(group, gate)
+            first_correction, factor = self._count_step(group, gate)
             decay, beta = group["weight_decay"], group["betas"][0]
             inside = self.moment_mode == 0
             for batch in base.batches(group):
@@ -59,17 +60,18 @@ class FusedNovoGrad(base.ForeachOptimizer):
                 if inside:
                     grads = base.with_decay(Packed(grads).apply("div_", below), batch.values, decay)
                 first = self._moments(batch, "exp_avg")
-                each("mul_", first, beta)
-                each("add_", first, grads, alpha=1 - beta if group["grad_averaging"] else 1.0)
+                each("mul_", first, gate.choose(beta, 1))
+                each("add_", first, gate.cleared(grads), alpha=1 - beta if group["grad_averaging"] else 1.0)
                 del grads
-                updates = Packed(first).apply("div_", (torch.ones_like(below) if inside else below) * first_correction)
+                updates = Packed(first)
+                updates.apply("div_", (torch.ones_like(below) if inside else below) * first_correction)
                 if decay and not inside:
-                    each("add_", updates, batch.values, alpha=decay)
-                each("add_", batch.values, updates, alpha=-group["lr"])
+                    each("add_", updates.tensors, batch.values, alpha=decay)
+                each("add_", batch.values, gate.cleared(updates), alpha=-group["lr"])
                 del updates
 
     @staticmethod
-    def _running_norms(group: Group) -> dict[int, Tensor]:
+    def _running_norms(group: Group, gate: Gate) -> dict[int, Tensor]:
         """Update the norms, which apex's checkpoints keep in two vectors: for 16-bit weights, and for the others."""
         active = [param for param in group["params"] if param.grad is not None]
         if not active:
@@ -90,6 +92,6 @@ class FusedNovoGrad(base.ForeachOptimizer):
             norms = torch.stack([found[id(param)] for param in params]) if params else torch.zeros(0, device=device)
             old = earlier[index].to(norms) if earlier is not None else norms * (not group["init_zero"])
             blended = beta * old**2 + (1 - beta) * norms**2 if order == 2 else beta * old + (1 - beta) * norms
-            vectors.append(blended.sqrt() if order == 2 else blended)
+            vectors.append(gate.choose(blended.sqrt() if order == 2 else blended, old))
         group["exp_avg_sq"] = vectors
         return {id(param): norm for params, vector in zip(kinds, vectors) for param, norm in zip(params, vector)}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from ...core.base.compat import copy_each
 from . import base
+from .gate import Gate
 from .packing import each
 
 __all__ = ["FusedSGD"]
@@ -42,7 +43,7 @@ class FusedSGD(base.ForeachOptimizer):
         self.wd_after_momentum, self.set_grad_none = wd_after_momentum, set_grad_none
         self.materialize_master_grads = materialize_master_grads
 
-    def _update(self) -> None:
+    def _update(self, gate: Gate) -> None:
         for group in self.param_groups:
             momentum, decay = group["momentum"], group["weight_decay"]
             for batch in base.batches(group):
@@ -50,11 +51,11 @@ class FusedSGD(base.ForeachOptimizer):
                 if momentum:
                     known = [self.state[param].get("momentum_buffer") for param in batch.params]
                     buffers = self._moments(batch, "momentum_buffer")
-                    each("mul_", buffers, momentum)
-                    each("add_", buffers, steps, alpha=1 - group["dampening"])
+                    each("mul_", buffers, gate.choose(momentum, 1))
+                    each("add_", buffers, gate.cleared(steps), alpha=1 - group["dampening"])
                     # A new momentum buffer starts as the gradient itself, without dampening, as in torch's SGD.
                     fresh = [index for index, buffer in enumerate(known) if buffer is None]
                     copy_each([buffers[index] for index in fresh], [steps[index] for index in fresh])
                     steps = base.with_decay(steps, buffers, momentum) if group["nesterov"] else buffers
                 steps = base.with_decay(steps, batch.values, decay if self.wd_after_momentum else 0)
-                each("add_", batch.values, steps, alpha=-group["lr"])
+                each("add_", batch.values, gate.cleared(steps), alpha=-group["lr"])

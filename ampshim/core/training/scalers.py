@@ -77,6 +77,7 @@ class DeviceScaler:
         self.value = torch.full((), source._loss_scale, dtype=torch.float32, device=device)
         self.clean = torch.full((), source._unskipped, dtype=torch.int32, device=device)
         self.skips = torch.zeros((), dtype=torch.float32, device=device)
+        self.last_flag = self.skips
 
     def scale(self) -> Tensor:
         return self.value.clone()
@@ -93,7 +94,7 @@ class DeviceScaler:
         torch._amp_update_scale_(self.value, self.clean, flag, factor, 1 / factor, source._scale_seq_len)
         self.value.clamp_(source._min_loss_scale or LOWEST_SCALE, source._max_loss_scale)
         self.skips.add_(flag)
-        self.passes += 1
+        self.passes, self.last_flag = self.passes + 1, flag
         return flag
 
 
@@ -105,7 +106,7 @@ def _read_back_first(name: str) -> Any:
 
 
 class MovableScale:
-    """The base of the supplied `LossScaler`. Reading or writing its scale or its count brings both to the host."""
+    """The base of the supplied `LossScaler`. Reading or writing its scale, count or verdict brings all to the host."""
 
     dynamic: bool
     _scale_factor: float
@@ -114,6 +115,7 @@ class MovableScale:
     _max_loss_scale: float
     _loss_scale: float = _read_back_first("_loss_scale")
     _unskipped: int = _read_back_first("_unskipped")
+    _has_overflow: bool = _read_back_first("_has_overflow")
     on_device: DeviceScaler | None = None
 
     def scaler_on(self, device: torch.device, host: HostScaler) -> DeviceScaler | None:
@@ -131,8 +133,9 @@ class MovableScale:
         attributes = vars(self)
         scaler = attributes.pop("on_device", None)
         if scaler is not None:
-            scale, clean, skips = torch.stack([scaler.value, scaler.clean.float(), scaler.skips]).tolist()
-            attributes.update(_loss_scale=scale, _unskipped=int(clean))
+            numbers = torch.stack([scaler.value, scaler.clean.float(), scaler.skips, scaler.last_flag])
+            scale, clean, skips, overflowed = numbers.tolist()
+            attributes.update(_loss_scale=scale, _unskipped=int(clean), _has_overflow=bool(overflowed))
             if skips:
                 say(f"Gradient overflow.  Skipped {int(skips)} of the last {scaler.passes} steps, loss scale {scale}")
                 for observer in installation.on_verdict:

@@ -20,6 +20,25 @@ from .weights import Weights
 
 # A closure that still overflows after the scale has been halved this often is not finite at any scale.
 _RETRIES = 40
+# With fused=True, these optimizers read an overflow flag on the device, and skip there.
+_TORCHS_FUSED = tuple(getattr(torch.optim, name) for name in ("SGD", "Adam", "AdamW") if hasattr(torch.optim, name))
+
+
+class SkipsOnDevice:
+    """The base of the supplied optimizers, whose step changes nothing if the flag in their `found_inf` is set."""
+
+    def _is_ready_to_skip(self) -> bool:
+        """Whether that holds for the coming step."""
+        raise NotImplementedError
+
+
+def reads_flag(weights: Weights) -> bool:
+    """Whether this kind of optimizer can be handed a verdict that is on the device."""
+    optimizer, groups = weights.optimizer, weights.optimizer.param_groups
+    if isinstance(optimizer, SkipsOnDevice):
+        # On a CPU there is no sync to save.
+        return not weights.has_custom_step and any(param.is_cuda for group in groups for param in group["params"])
+    return type(optimizer) in _TORCHS_FUSED and all(group.get("fused") for group in groups)
 
 
 class _Skipped(Exception):
@@ -44,7 +63,9 @@ def step(cycle: Cycle, original: Function, *args: Any, **kwargs: Any) -> Any:
     # SAM's step takes a closure, and starts from the gradients of a pass that has already run.
     if not callable(closure) or cycle.phase is Phase.UNSCALED:
         cycle.complete()
-        if cycle.verdict is Verdict.ON_DEVICE and (callable(closure) or not _has_all_state(weights.optimizer)):
+        if cycle.verdict is Verdict.ON_DEVICE and (
+            callable(closure) or not _can_skip_itself(weights.optimizer, original)
+        ):
             cycle.read_flag()
         if cycle.verdict is Verdict.OVERFLOW:
             return _skip(cycle, closure if callable(closure) else None)
@@ -108,8 +129,14 @@ def _has_hooks(optimizer: Optimizer) -> bool:
     return bool(hooked._optimizer_step_pre_hooks or hooked._optimizer_step_post_hooks or shared)
 
 
-def _has_all_state(optimizer: Optimizer) -> bool:
-    """Fused SGD leaves a new momentum buffer uninitialised if it skips the step that creates it."""
+def _can_skip_itself(optimizer: Optimizer, original: Function) -> bool:
+    """Hooks and a script's own wrapper around the step would run whatever the flag says. A scheduler's only counts."""
+    is_schedulers = hasattr(original, "_wrapped_by_lr_sched") or hasattr(original, "_with_counter")
+    if _has_hooks(optimizer) or not (is_schedulers or getattr(original, "__func__", None) is type(optimizer).step):
+        return False
+    if isinstance(optimizer, SkipsOnDevice):
+        return optimizer._is_ready_to_skip()
+    # torch's fused SGD leaves a new momentum buffer uninitialised if it skips the step that creates it.
     return all(
         vars(optimizer)["state"].get(param) or param.grad is None
         for group in optimizer.param_groups

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import Iterable
+from typing import Any, Iterable
 
 import torch
 from torch import Tensor
@@ -66,10 +66,12 @@ def unscale(grads: Iterable[Tensor | None], scale: Scale, check: OverflowCheck |
         multiply_each(group, 1 / float(scale))
 
 
-def rescale(grads: Iterable[Tensor | None], factor: float) -> None:
-    if factor != 1:
-        for group in _grouped(grads).values():
-            multiply_each(group, factor)
+def rescale(grads: Iterable[Tensor | None], factor: Scale) -> None:
+    if isinstance(factor, Tensor) or factor != 1:
+        for (device, _), group in _grouped(grads).items():
+            # The op takes a number in a tensor too. Only torch 2.3 and later is ever given one.
+            number: Any = factor.to(device) if isinstance(factor, Tensor) else factor
+            multiply_each(group, number)
 
 
 def _grouped(grads: Iterable[Tensor | None]) -> dict[tuple[torch.device, torch.dtype], list[Tensor]]:
