@@ -39,9 +39,12 @@ def prepare_direct(
         return []
     # Scaling up what is there needs no second copy, and lets DDP reduce the sum. It is done where it is exact or
     # needed, but not after an overflow, which this pass's check would count a second time.
-    exact = math.frexp(scale)[0] == 0.5 and (scale == 1 or all(grad.dtype not in NARROW for _, grad in held))
+    # A scale that is on the device meets only fp32 gradients, and to look at it would be a sync.
+    exact = isinstance(scale, Tensor) or (
+        math.frexp(scale)[0] == 0.5 and (scale == 1 or all(grad.dtype not in NARROW for _, grad in held))
+    )
     if carried is not None or delayed or (not overflowed and (exact or world_size() > 1)):
-        factor = float(scale) / (1 if carried is None else float(carried))
+        factor = scale if carried is None else float(scale) / float(carried)
         grads = _apart_from_graphs([param for param, _ in held], factor, None)
         with torch.no_grad():
             rescale(grads, factor)

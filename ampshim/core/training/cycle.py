@@ -54,7 +54,9 @@ class Cycle:
         self.weights, self.auditor = weights, auditing.Auditor()
         self.phase, self.verdict = Phase.EMPTY, Verdict.CLEAN
         # A closure runs whole passes inside a step, so being in a step is independent of the phase.
-        self.stepping = self.has_stepped = False
+        self.stepping = False
+        # The last step that ran had exactly one pass. This many passes had come before it ended.
+        self.took_one_pass, self._passes_at_step = False, 0
         # These are the scale and the scaler of the last pass, and the scaler of the last pass that overflowed.
         self.scale: Scale = 1.0
         self.scaler: HostScaler | None = None
@@ -107,6 +109,10 @@ class Cycle:
         for cycle, direct, masters in shares:
             if cycle._flag is not None:
                 cycle.read_flag()
+            # Where no gradient is left, none can hide an overflow.
+            if (cycle.phase, cycle.verdict) == (Phase.EMPTY, Verdict.UNCHECKED):
+                if all(tensor.grad is None for tensor in cycle.weights.updated()):
+                    cycle.verdict = Verdict.CLEAN
             # Another optimizer may be taking over weights whose gradients still carry this one's scale.
             if cycle.phase in SCALED_PHASES and len(direct) + len(masters) != len(cycle._direct) + len(cycle._masters):
                 cycle.unscale(None)
@@ -140,6 +146,7 @@ class Cycle:
 
     def doubt(self, scaler: HostScaler | None) -> None:
         """Another optimizer's pass, with this scaler, may have left an overflow in the gradients."""
+        self.read_flag()
         self.scaler = self.scaler or scaler
         if self.verdict is Verdict.CLEAN:
             self.verdict = Verdict.UNCHECKED
@@ -245,10 +252,11 @@ class Cycle:
             # If the script does not zero the gradients now, the next check must see the overflow that they hold.
             self.verdict = Verdict.UNCHECKED
         else:
-            self.has_stepped = True
+            self.took_one_pass = self.passes == self._passes_at_step + 1
             mirror = self.weights.mirror
             self.auditor.count_step(is_called_for=bool(mirror.masters) and mirror.has_heard_of_a_write())
             mirror.audit(self.auditor.is_due)
+        self._passes_at_step = self.passes
         if self.phase not in SCALED_PHASES:
             self.phase = Phase.EMPTY
         for master in self.weights.masters:

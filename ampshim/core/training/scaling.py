@@ -12,12 +12,9 @@ from ..base.messages import warn_once
 from ..base.options import check_flag
 from ..base.protocols import AmpState, LossScale, Optimizers, Scale
 from ..casts import weight_cache
-from . import attaching, auditing, ranks, unscaling
+from . import attaching, auditing, ranks, stepping, unscaling
 from .cycle import SCALED_PHASES, Cycle, Phase, Verdict
 from .scalers import HostScaler, Scaler
-
-# With fused=True, these optimizers read an overflow flag on the device, and skip there.
-_SKIP_ON_DEVICE = tuple(getattr(torch.optim, name) for name in ("SGD", "Adam", "AdamW") if hasattr(torch.optim, name))
 
 
 def scaled_backward(
@@ -152,16 +149,14 @@ class _Onlooker:
 
 
 def _can_skip_on_device(cycle: Cycle) -> bool:
-    """Whether the coming pass is the only one of a plain step, in which torch's kernel will read the verdict."""
-    weights, optimizer = cycle.weights, cycle.weights.optimizer
+    """Whether the coming pass is likely the only one of a plain step, in which the optimizer will read the verdict."""
+    weights = cycle.weights
     return (
-        type(optimizer) in _SKIP_ON_DEVICE
-        and optimizer.param_groups[0].get("fused", False)
-        and all(group.get("fused") for group in optimizer.param_groups)
+        stepping.reads_flag(weights)
         and len(weights.attached.references) == 1
-        and (cycle.phase, cycle.verdict) == (Phase.EMPTY, Verdict.CLEAN)
-        and (cycle.has_stepped and not cycle.stepping)
-        and all(param.grad is None for param in weights.direct)
+        and (cycle.phase is Phase.EMPTY and cycle.verdict in (Verdict.CLEAN, Verdict.UNCHECKED))
+        and (cycle.took_one_pass and not cycle.stepping)
+        and all(param.grad is None or param.grad.dtype is torch.float32 for param in weights.direct)
     )
 
 

@@ -92,6 +92,8 @@ def step(cycle: Cycle, original: Function, *args: Any, **kwargs: Any) -> Any:
         thread.region = region
         if flag is not None:
             del attributes["grad_scale"], attributes["found_inf"]
+            # If the device has skipped the step and the script does not zero the gradients, a check must see them.
+            cycle.doubt(None)
     # A wrapper that accumulates steps the optimizer inside it only now and then.
     is_wrapper = weights.has_custom_step and getattr(original, "__self__", weights.optimizer) is not weights.optimizer
     if weights.inner_steps != inner_steps or not is_wrapper:
