@@ -119,6 +119,24 @@ def sync_batch_norm(engine):
         assert close(layer.running_mean, data.float().mean(0), 1e-3)
 
 
+def one_sync_a_step(engine):
+    ampshim.install(engine)
+    from apex import amp
+
+    from ampshim.diagnose.speed.counting import OpCounter
+
+    for level in ("O1", "O2"):
+        net, optimizer = initialize(amp, level, loss_scale="dynamic", max_loss_scale=8.0)
+        scaler = amp._amp_state.loss_scalers[0]
+        train(amp, net, optimizer, range(3))
+        with OpCounter(net.weight.device) as counter:
+            train(amp, net, optimizer, [3])
+        assert scaler.has_fused_kernel and len(counter.syncs) == 1, counter.syncs
+        # A script that checks for overflow with apex's kernels still has the scaler read their flag.
+        scaler._overflow_buf.fill_(1)
+        assert scaler.update_scale() and scaler.loss_scale() == 4
+
+
 def main(engine, tree, check):
     engines.offer_apex(tree)
     engines.default_to_device()

@@ -28,3 +28,8 @@ def test_compiled_optimizers_train_and_resume_in_bf16(engine_name, tree):
 @pytest.mark.parametrize(("engine_name", "tree"), STACKS[:2])
 def test_apexs_sync_batch_norm_takes_bf16_and_fp32_regions(engine_name, tree):
     check("sync_batch_norm", engine_name, tree)
+
+
+@pytest.mark.parametrize("tree", ["25.04", "22.03"])
+def test_the_apex_engine_has_one_sync_a_step_beside_the_compiled_unscale(tree):
+    check("one_sync_a_step", "apex", tree)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import math
 import warnings
+from types import SimpleNamespace
 from typing import Any, Mapping, NamedTuple
 
 import torch
@@ -19,6 +20,8 @@ from .unscaling import OverflowCheck
 LOWEST_SCALE = 2.0**-14
 # While a scale lives on the device, the host looks at it once in this many passes.
 _POLL_EVERY = 100
+# apex's `update_scale` asks nothing else of its flag.
+_CLEAR_FLAG = SimpleNamespace(item=lambda: 0)
 
 
 class Scaler(Protocol):
@@ -46,7 +49,7 @@ class HostScaler(NamedTuple):
     def update(self, check: OverflowCheck | None, loss: Tensor | None) -> bool:
         self.source.clear_overflow_state()
         self.source._has_overflow = overflowed = check is not None and check.found()
-        skip = self.source.update_scale()
+        skip = _update_scale(self.source)
         for observer in installation.on_verdict:
             observer(loss, self.source, overflowed)
         return skip
@@ -54,6 +57,19 @@ class HostScaler(NamedTuple):
     def moved_to(self, device: torch.device) -> Scaler:
         """The scaler on that device, or this one if the scale cannot go there now."""
         return (isinstance(self.source, MovableScale) and self.source.scaler_on(device, self)) or self
+
+
+def _update_scale(source: LossScale) -> bool:
+    """apex's scaler would read back the flag of its compiled unscale, which has not run. That would be a sync."""
+    attributes = vars(source)
+    flag = attributes.get("_overflow_buf")
+    if flag is None:
+        return source.update_scale()
+    attributes["_overflow_buf"] = _CLEAR_FLAG
+    try:
+        return source.update_scale()
+    finally:
+        attributes["_overflow_buf"] = flag
 
 
 class Uncounted:
