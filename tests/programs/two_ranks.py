@@ -182,6 +182,50 @@ def sync_batch_norm_counts_and_normalizes_in_fp32(amp):
         assert not affine or close(part.bias.grad, want[mine].sign().sum((0, 2)), 40), case
 
 
+def syncs_of(action):
+    from ampshim.diagnose.speed.counting import OpCounter
+
+    with OpCounter(ones().device) as counter:
+        action()
+    return counter.syncs
+
+
+def a_delayed_allreduce_has_no_sync_on_a_rank_that_used_every_weight(amp):
+    class Branches(nn.ModuleList):
+        def forward(self, count):
+            return sum(layer(ones()).sum() for layer in list(self)[:count])
+
+    amp.initialize([], opt_level="O0", verbosity=0)
+    layers = [nn.Linear(4, 1) for _ in range(3)]
+    model = supplied.DistributedDataParallel(Branches(layers), delay_allreduce=True)
+    for counts, wanted in (((3, 3), [2, 2, 2]), ((3, 1), [2, 1, 1]), ((1, 2), [2, 1, None])):
+        model.zero_grad()
+        count = counts[dist.get_rank()]
+        syncs = syncs_of(model(count).backward)
+        assert len(syncs) <= (count < 3), syncs
+        assert [None if layer.bias.grad is None else layer.bias.grad.item() for layer in layers] == wanted
+
+
+def sync_batch_norm_has_no_sync_and_takes_an_empty_batch(amp):
+    amp.initialize([], opt_level="O0", verbosity=0)
+    for momentum, border in itertools.product((0.1, None), (0, 1, 4)):
+        whole, part = nn.BatchNorm1d(4, momentum=momentum), supplied.SyncBatchNorm(4, momentum=momentum)
+        rows = slice(border, 4) if dist.get_rank() else slice(0, border)
+        for turn in range(2):
+            data = batch(turn).requires_grad_()
+            want, mine, got = whole(data), data[rows].detach().requires_grad_(), []
+            want.pow(3).sum().backward()
+
+            def run(part=part, mine=mine, got=got):
+                got.append(part(mine))
+                got[0].pow(3).sum().backward()
+
+            syncs = syncs_of(run)
+            assert not syncs or engines.DEVICE == "cpu", syncs
+            assert close(got[0], want[rows], 1e-5) and (not len(mine) or close(mine.grad, data.grad[rows], 1e-3))
+        assert all(close(*pair, 1e-5) for pair in zip(part.buffers(), whole.buffers()))
+
+
 def bfloat16_gradients_are_reduced(amp, wrapper):
     for options in ({}, {"delay_allreduce": True}):
         net = nn.Sequential(nn.BatchNorm1d(4), nn.Linear(4, 2))
@@ -275,6 +319,8 @@ def rank_main(rank, engine, folder, tree=None):
     apexs_ddp_takes_what_torchs_does_not(amp)
     sync_batch_norm_sees_the_joined_batch(amp)
     sync_batch_norm_counts_and_normalizes_in_fp32(amp)
+    a_delayed_allreduce_has_no_sync_on_a_rank_that_used_every_weight(amp)
+    sync_batch_norm_has_no_sync_and_takes_an_empty_batch(amp)
     dist.destroy_process_group()
 
 

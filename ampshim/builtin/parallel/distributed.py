@@ -108,9 +108,11 @@ class DistributedDataParallel(torch.nn.parallel.DistributedDataParallel):
         params = [param for param in self.module.parameters() if param.requires_grad]
         # Ranks may have used different weights. They must reduce the same ones, and make the same choice.
         ballot = [param.grad is not None for param in params] + [not complete]
-        votes = torch.tensor(ballot, dtype=torch.int32, device=params[0].device)
+        # A blocking copy to the device would be a sync.
+        votes = torch.tensor(ballot, dtype=torch.int32, device="cpu").to(params[0].device, non_blocking=True)
         dist.all_reduce(votes)
-        *used, irregular = votes.tolist()
+        # A rank that has every gradient knows that all are reduced, so it need not wait for the others' votes.
+        *used, irregular = ballot if all(ballot[:-1]) and self._overlaps is not None else votes.tolist()
         for param, count in zip(params, used):
             if count and param.grad is None:
                 param.grad = torch.zeros_like(param)

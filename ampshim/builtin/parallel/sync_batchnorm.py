@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.modules._functions import SyncBatchNorm as _Kernels
+from torch.nn.modules._functions import SyncBatchNorm as _TorchsFunction
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from ...core.base.compat import widen
@@ -64,19 +64,20 @@ class SyncBatchNorm(_BatchNorm):
         return result.relu() if self.fuse_relu else result
 
     def _with_torchs_kernels(self, batch: Tensor) -> Tensor:
-        # The kernels take any batch with fp32 parameters. They count the batch's elements in the dtype of the running
-        # statistics, or of the batch if there are none, so they are always given wide ones.
-        tracks = self.track_running_stats and self.running_mean is not None
-        stored: Any = (self.running_mean, self.running_var) if tracks else batch.new_zeros(2, batch.shape[1]).unbind()
-        statistics = [widen(each) for each in stored]
-        weight, bias = (None if each is None else widen(each) for each in (self.weight, self.bias))
-        group, share = self.process_group or dist.group.WORLD, self._count_batch() if tracks else 0.0
-        result: Tensor = _Kernels.apply(
-            batch, weight, bias, *statistics, self.eps, share, group, dist.get_world_size(group)
-        )
-        for old, new in zip(stored, statistics) if tracks else ():
-            if new is not old:
-                old.copy_(new)
+        """torch's own forward drops the ranks with empty batches by a mask, for three syncs. Here they weigh zero."""
+        layouts = (torch.channels_last, torch.channels_last_3d)
+        batch = batch if any(batch.is_contiguous(memory_format=each) for each in layouts) else batch.contiguous()
+        group = self.process_group or dist.group.WORLD
+        means, invstds, counts = _statistics_of_ranks(batch.detach(), self.eps, group)
+        total = counts.sum()
+        shares = counts / total.clamp(min=1)
+        mean = (means * shares).sum(0)
+        # This is the variance with eps added, as each rank's own is.
+        spread = (invstds.pow(-2).add_((means - mean).square_()) * shares).sum(0)
+        self._track(mean, (spread - self.eps).clamp_(min=0), total)
+        # The kernels take any batch with fp32 parameters.
+        weight, bias = (None if each is None else widen(each).contiguous() for each in (self.weight, self.bias))
+        result: Tensor = _Normalize.apply(batch, weight, bias, mean, spread.rsqrt(), counts.int(), self.eps, group)
         return result
 
     def _with_plain_ops(self, input: Tensor) -> Tensor:
@@ -88,24 +89,51 @@ class SyncBatchNorm(_BatchNorm):
         mean = totals[:-1] / count
         centered = batch - mean.view(shape)
         variance = _SumAcrossRanks.apply(centered.square().sum(dims), self.process_group) / count
-        if self.track_running_stats:
-            self._track(mean.detach(), variance.detach() * count / (count - 1))
+        self._track(mean.detach(), variance.detach(), count)
         result = centered * torch.rsqrt(variance + self.eps).view(shape)
         if self.affine:
             result = result * self.weight.view(shape) + self.bias.view(shape)
         return result.to(input.dtype)
 
-    def _count_batch(self) -> float:
-        """Returns this batch's share in the running statistics."""
+    def _track(self, mean: Tensor, variance: Tensor, count: Tensor) -> None:
+        if not self.track_running_stats or self.running_mean is None or self.running_var is None:
+            return
         assert self.num_batches_tracked is not None
-        self.num_batches_tracked.add_(1)
-        return 1 / float(self.num_batches_tracked) if self.momentum is None else self.momentum
+        batches = self.num_batches_tracked.add_(1)
+        share: Any = batches.to(mean.dtype).reciprocal() if self.momentum is None else self.momentum
+        unbiased = variance * (count / (count - 1).clamp(min=1))
+        # torch's kernels leave the statistics' versions alone, and an earlier pass in eval mode may have saved them.
+        for running, new in ((self.running_mean.data, mean), (self.running_var.data, unbiased)):
+            if running.dtype is new.dtype:
+                running.lerp_(new, share)
+            else:
+                running.copy_(running.to(new.dtype).lerp_(new, share))
 
-    def _track(self, mean: Tensor, variance: Tensor) -> None:
-        assert self.running_mean is not None and self.running_var is not None
-        share = self._count_batch()
-        self.running_mean.lerp_(mean.to(self.running_mean.dtype), share)
-        self.running_var.lerp_(variance.to(self.running_var.dtype), share)
+
+def _statistics_of_ranks(batch: Tensor, eps: float, group: dist.ProcessGroup | None) -> tuple[Tensor, ...]:
+    """A row for each rank: its channels' means, their inverse deviations, and the number of elements in one."""
+    channels, dtype = batch.shape[1], torch.promote_types(batch.dtype, torch.float32)
+    table = batch.new_zeros((dist.get_world_size(group), 2 * channels + 1), dtype=dtype)
+    own = table[dist.get_rank(group)]
+    if batch.numel():
+        torch.cat([*torch.batch_norm_stats(batch, eps), own.new_full((1,), batch.numel() // channels)], out=own)
+    else:
+        own[:-1].fill_(1)
+    # A sum of rows that are otherwise zero gathers them, in one collective that every backend has.
+    dist.all_reduce(table, group=group)
+    return table.split(channels, dim=1)
+
+
+class _Normalize(_TorchsFunction):
+    """Normalizes by statistics that are known, and saves what torch's backward needs."""
+
+    @staticmethod
+    def forward(context: Any, *args: Any) -> Tensor:
+        batch, weight, bias, mean, invstd, counts, eps, context.process_group = args
+        context.save_for_backward(batch, weight, mean, invstd, counts)
+        if not batch.numel():
+            return torch.empty_like(batch)
+        return torch.batch_norm_elemt(batch, weight, bias, mean, invstd, eps)
 
 
 class _SumAcrossRanks(torch.autograd.Function):
