@@ -1,12 +1,15 @@
 """What the supplied optimizers and norms cost a GPU: launches and scratch memory."""
 
+import contextlib
+
 import pytest
 import torch
 from torch import nn
 
+import ampshim
 from ampshim.core.base import compat
 
-from ..support.kit import builtin_only, close, needs_torch
+from ..support.kit import builtin_only, close, initialize, needs_cuda, needs_torch
 
 pytestmark = [builtin_only, needs_torch(2, 4), pytest.mark.gpu_check]
 DECAYS = {"lr": 0.05, "weight_decay": 0.1}
@@ -40,7 +43,7 @@ def calls_of(action):
     class Recorder(TorchDispatchMode):
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
             result = op(*args, **(kwargs or {}))
-            if not op.is_view and op.namespace == "aten":
+            if not op.is_view and op.namespace == "aten" and not isinstance(result, (torch.dtype, int)):
                 calls.append((op.overloadpacket.__name__, args, result))
             return result
 
@@ -148,3 +151,37 @@ def test_larc_leaves_the_gradient_alone_where_it_or_the_weight_is_zero(amp):
         param.grad = torch.full((3,), value)
     make("LARC", params, {}).step()
     assert all(close(param.grad, want, 1e-6) for param, want in zip(params, (5, 0, 0, 0.04)))
+
+
+@needs_cuda
+@needs_torch(2, 9)
+@pytest.mark.parametrize("dtype", [torch.float, torch.half])
+def test_rms_norm_takes_the_launches_of_torchs(amp, dtype):
+    from apex.normalization import FusedRMSNorm
+
+    def ops_of(norm):
+        data = torch.randn(3, 4, dtype=dtype, requires_grad=True)
+        return [name for name, _, _ in calls_of(lambda: norm(data).sum().backward())]
+
+    ours, theirs = ops_of(FusedRMSNorm(4).to(dtype)), ops_of(nn.RMSNorm(4, 1e-5, dtype=dtype))
+    assert ours == theirs
+
+
+@pytest.mark.parametrize("setting", ["O0", "O1", "O2", "fp32", "autocast"])
+@pytest.mark.parametrize("weight_dtype", [None, torch.float, torch.half, torch.bfloat16, torch.double])
+@pytest.mark.parametrize("dtype", [torch.float, torch.half, torch.double])
+def test_rms_norm_has_the_dtype_and_the_gradients_of_the_plain_formula(amp, setting, dtype, weight_dtype):
+    from apex.normalization import fused_layer_norm as norms
+
+    initialize(amp, setting if setting[0] == "O" else "O0")
+    data = (300 * torch.randn(3, 8)).to(dtype).requires_grad_()
+    weight = None if weight_dtype is None else torch.randn(8).to(weight_dtype).requires_grad_()
+    regions = {"fp32": ampshim.fp32, "autocast": lambda: torch.autocast(data.device.type, torch.half)}
+    with regions.get(setting, contextlib.nullcontext)():
+        want = norms.manual_rms_norm(data, [8], weight, 1e-6)
+        got = norms.fused_rms_norm(data, [8]) if weight is None else norms.fused_rms_norm_affine(data, weight, [8])
+    tolerance = 20 * max(torch.finfo(each).eps for each in (dtype, weight_dtype or dtype, torch.float))
+    assert got.dtype == want.dtype and close(got, want, tolerance)
+    leaves = [data] if weight is None else [data, weight]
+    grads = [torch.autograd.grad(result.sum(), leaves) for result in (got, want)]
+    assert all(close(*pair, tolerance) for pair in zip(*grads))

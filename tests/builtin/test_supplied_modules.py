@@ -50,7 +50,9 @@ def test_rms_norm_follows_its_formula_without_overflow(amp, dtype):
         10 * torch.finfo(dtype).eps,
     )
     assert norm(data).dtype == dtype and close(norm(data), want * norm.weight, tolerance)
-    assert close(fused_rms_norm(data, (2, 4)), want, tolerance) and close(torch.jit.script(norm)(data), norm(data))
+    assert close(fused_rms_norm(data, (2, 4)), want, tolerance)
+    # On a GPU, torch's kernel rounds once, and the scripted formula twice.
+    assert close(torch.jit.script(norm)(data), norm(data), tolerance if data.is_cuda else 0)
     assert close(fused_rms_norm_affine(data, norm.weight, (2, 4)), norm(data), tolerance)
     assert MixedFusedRMSNorm(4).half()(data).dtype == torch.half
     with pytest.raises(RuntimeError, match="last dimensions"):

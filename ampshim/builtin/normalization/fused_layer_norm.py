@@ -1,7 +1,8 @@
 """apex's layer norms, on torch's ops.
 
 Hugging Face's T5 and BERT swap their own norms for these wherever they import, so the results are theirs bit
-for bit. `memory_efficient` changes only what apex keeps for backward, and is accepted without effect.
+for bit, but for the rounding of torch's RMS kernel on a GPU. `memory_efficient` changes only what apex keeps for
+backward, and is accepted without effect.
 """
 
 # This module does not postpone its annotations, because TorchScript reads them.
@@ -11,6 +12,8 @@ from typing import TYPE_CHECKING, Any, List, Optional
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from ...core.base.compat import NARROW, TORCH, is_capturing
 
 __all__ = [
     "FusedLayerNorm",
@@ -74,22 +77,47 @@ def manual_rms_norm(input: Tensor, normalized_shape: List[int], weight: Optional
     return weight * (normalized.to(weight.dtype) if weight.element_size() == 2 else normalized)
 
 
+def _rms_norm(input: Tensor, normalized_shape: List[int], weight: Optional[Tensor], eps: float) -> Tensor:
+    # TorchScript compiles only the branch that it takes here.
+    if not torch.jit.is_scripting():
+        if _suits_kernel(input, normalized_shape, weight):
+            return _with_kernel(input, normalized_shape, weight, eps)
+    return manual_rms_norm(input, normalized_shape, weight, eps)
+
+
+def _suits_kernel(input: Tensor, normalized_shape: List[int], weight: Optional[Tensor]) -> bool:
+    """torch has a kernel from 2.9 on, for a GPU. A compiler fuses the plain ops itself, and any exporter knows them."""
+    if TORCH < (2, 9) or is_capturing() or not (input.is_cuda and input.is_floating_point()):
+        return False
+    shape = tuple(normalized_shape)
+    return input.shape[-len(shape) :] == shape and (weight is None or weight.shape == shape)
+
+
+def _with_kernel(input: Tensor, normalized_shape: List[int], weight: Optional[Tensor], eps: float) -> Tensor:
+    """The kernel takes one dtype, and computes in fp32 at least. The result has the dtype of `manual_rms_norm`'s."""
+    if weight is None:
+        return F.rms_norm(input, normalized_shape, None, eps).to(input.dtype)
+    dtype = torch.promote_types(input.dtype, weight.dtype)
+    result = F.rms_norm(input.to(dtype), normalized_shape, weight.to(dtype), eps)
+    return result.to(weight.dtype) if weight.dtype in NARROW else result
+
+
 def fused_rms_norm_affine(
     input: Tensor, weight: Tensor, normalized_shape: List[int], eps: float = 1e-6, memory_efficient: bool = False
 ) -> Tensor:
-    return manual_rms_norm(input, normalized_shape, weight, eps)
+    return _rms_norm(input, normalized_shape, weight, eps)
 
 
 def fused_rms_norm(
     input: Tensor, normalized_shape: List[int], eps: float = 1e-6, memory_efficient: bool = False
 ) -> Tensor:
-    return manual_rms_norm(input, normalized_shape, None, eps)
+    return _rms_norm(input, normalized_shape, None, eps)
 
 
 def mixed_dtype_fused_rms_norm_affine(
     input: Tensor, weight: Tensor, normalized_shape: List[int], eps: float = 1e-6, memory_efficient: bool = False
 ) -> Tensor:
-    return manual_rms_norm(input, normalized_shape, weight, eps).to(weight.dtype)
+    return _rms_norm(input, normalized_shape, weight, eps).to(weight.dtype)
 
 
 # Scripts call apex's autograd functions as `Function.apply(...)`. Autograd needs no help with these.
@@ -148,7 +176,7 @@ class FusedLayerNorm(_Norm):
 
 class FusedRMSNorm(_Norm):
     def forward(self, input: Tensor) -> Tensor:
-        return manual_rms_norm(input, self.normalized_shape, self.weight, self.eps)
+        return _rms_norm(input, self.normalized_shape, self.weight, self.eps)
 
 
 class _MixedNorm(_Norm):
