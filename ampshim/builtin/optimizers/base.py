@@ -93,19 +93,19 @@ class ForeachOptimizer(torch.optim.Optimizer, SkipsOnDevice):
             if isinstance(group["lr"], Tensor):
                 group["lr"] = float(group["lr"])
 
-    def _moments(self, batch: Batch, name: str) -> list[Tensor]:
-        moments = []
-        for param, value in zip(batch.params, batch.values):
-            state = self.state[param]
-            known = state.get(name)
-            if known is None:
-                state[name] = torch.zeros_like(value)
-            elif _is_laid_out_otherwise(known, value):
-                state[name] = torch.empty_like(value).copy_(known)
-            else:
-                state[name] = known.to(value)
-            moments.append(state[name])
-        return moments
+    def _moments(self, batch: Batch, *names: str) -> list[list[Tensor]]:
+        """For each name, that moment of each weight."""
+        states = [self.state[param] for param in batch.params]
+        dtype, device = batch.values[0].dtype, batch.values[0].device
+        for state, value in zip(states, batch.values):
+            strides = value.stride()
+            for name in names:
+                known = state.get(name)
+                if known is None:
+                    state[name] = torch.zeros_like(value)
+                elif known.dtype is not dtype or known.device != device or known.stride() != strides:
+                    state[name] = _fitted(known, value)
+        return [[state[name] for state in states] for name in names]
 
 
 def gradients(group: Group) -> list[Tensor]:
@@ -171,6 +171,7 @@ def _wide_gradients(params: list[Any]) -> list[Tensor]:
     return packing.widened([param.grad for param in params])
 
 
-def _is_laid_out_otherwise(moment: Tensor, value: Tensor) -> bool:
+def _fitted(moment: Tensor, value: Tensor) -> Tensor:
     """One moment that was saved with other strides than its weight's would cost its batch a launch a tensor."""
-    return moment.stride() != value.stride() and moment.shape == value.shape and packing.is_dense(value)
+    can_match = moment.shape == value.shape and packing.is_dense(value)
+    return torch.empty_like(value).copy_(moment) if can_match else moment.to(value)

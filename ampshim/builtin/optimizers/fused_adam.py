@@ -74,7 +74,7 @@ class FusedAdam(base.ForeachOptimizer):
             for batch in base.batches(group):
                 grads = batch.grads if clip is None else each("div", batch.grads, clip)
                 grads = base.with_decay(grads, batch.values, 0 if self.adam_w_mode else decay)
-                first, second = self._moments(batch, "exp_avg"), self._moments(batch, "exp_avg_sq")
+                first, second = self._moments(batch, "exp_avg", "exp_avg_sq")
                 base.update_moments(first, second, grads, betas, 1 - betas[0], gate)
                 del grads
                 if self.adam_w_mode and decay:

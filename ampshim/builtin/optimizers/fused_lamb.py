@@ -47,7 +47,7 @@ class FusedLAMB(base.ForeachOptimizer):
             gain = 1 - betas[0] if group["grad_averaging"] else 1.0
             for batch in base.batches(group):
                 grads = base.with_decay(each("div", batch.grads, clip), batch.values, 0 if self.adam_w_mode else decay)
-                first, second = self._moments(batch, "exp_avg"), self._moments(batch, "exp_avg_sq")
+                first, second = self._moments(batch, "exp_avg", "exp_avg_sq")
                 base.update_moments(first, second, grads, betas, gain, gate)
                 del grads
                 updates = Packed(first)

@@ -59,7 +59,7 @@ class FusedNovoGrad(base.ForeachOptimizer):
                 grads = batch.grads
                 if inside:
                     grads = base.with_decay(Packed(grads).apply("div_", below), batch.values, decay)
-                first = self._moments(batch, "exp_avg")
+                (first,) = self._moments(batch, "exp_avg")
                 each("mul_", first, gate.choose(beta, 1))
                 each("add_", first, gate.cleared(grads), alpha=1 - beta if group["grad_averaging"] else 1.0)
                 del grads

@@ -50,7 +50,7 @@ class FusedSGD(base.ForeachOptimizer):
                 steps = base.with_decay(batch.grads, batch.values, 0 if self.wd_after_momentum else decay)
                 if momentum:
                     known = [self.state[param].get("momentum_buffer") for param in batch.params]
-                    buffers = self._moments(batch, "momentum_buffer")
+                    (buffers,) = self._moments(batch, "momentum_buffer")
                     each("mul_", buffers, gate.choose(momentum, 1))
                     each("add_", buffers, gate.cleared(steps), alpha=1 - group["dampening"])
                     # A new momentum buffer starts as the gradient itself, without dampening, as in torch's SGD.

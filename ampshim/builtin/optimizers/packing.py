@@ -8,13 +8,14 @@ from typing import Any, Iterable, Iterator, Sequence, Tuple
 import torch
 from torch import Tensor
 
-from ...core.base.compat import NARROW, copy_each, suits_foreach
+from ...core.base.compat import NARROW, copy_each, suits_foreach, untracked
 
 # A batch of tensors has at most this many elements, unless it is one tensor. That bounds a step's scratch memory, and
 # is about as much as one launch of a foreach kernel covers.
 _MOST_ELEMENTS = 2**24
 # A packed tensor takes up whole rows of this many elements, so that one number a row can stand for one a tensor.
 _ROW = 128
+_ORDINARY = (Tensor, torch.nn.Parameter)
 
 # These are a tensor's shape and its strides.
 _Layout = Tuple[torch.Size, Tuple[int, ...]]
@@ -76,7 +77,9 @@ class Packed:
         layouts = tuple([(source.shape, source.stride()) for source in sources])
         self._heights, offsets, height = _plan(layouts)
         self._rows = rows = sources[0].new_empty((height, _ROW), dtype=dtype)
-        self.tensors = [rows.as_strided(*layout, offset) for layout, offset in zip(layouts, offsets)]
+        # Nothing differentiates these views, so the host is spared autograd's record of each.
+        with untracked():
+            self.tensors = [rows.as_strided(*layout, offset) for layout, offset in zip(layouts, offsets)]
         copy_each(self.tensors, sources)
 
     def apply(self, op: str, numbers: Tensor, *more: float) -> list[Tensor]:
@@ -95,7 +98,7 @@ class Packed:
 
 def is_dense(tensor: Tensor) -> bool:
     """Whether this is an ordinary tensor, whose elements fill one stretch of memory in any order."""
-    if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.layout is not torch.strided:
+    if type(tensor) not in _ORDINARY or tensor.layout is not torch.strided:
         return False
     return tensor.is_contiguous() or tensor.permute(_by_stride(tensor.stride())).is_contiguous()
 
