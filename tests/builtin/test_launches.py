@@ -98,6 +98,21 @@ def test_a_step_takes_no_more_launches_for_more_tensors(amp, name, options, dtyp
     assert of_a_step(2) == of_a_step(5)
 
 
+@needs_cuda
+@pytest.mark.parametrize(("name", "options"), [("FusedAdam", {}), ("FusedSGD", {"momentum": 0.9})])
+def test_adam_and_sgd_go_over_the_weights_once(amp, name, options):
+    optimizer = make(name, weights(2), options)
+    optimizer.step()
+    assert launches(optimizer.step) <= 2
+
+
+@KINDS
+def test_a_gradient_may_have_other_strides_than_its_weight(amp, name, options):
+    (_, want), params = after_two_steps(name, weights(1), options), weights(1)
+    params[0].grad = params[0].grad.T.contiguous().T
+    assert all(close(*pair, 1e-6) for pair in zip(after_two_steps(name, params, options)[1], want))
+
+
 def test_moments_that_were_saved_in_another_layout_take_the_weights(amp):
     optimizer = make("FusedAdam", weights(2), {})
     optimizer.step()

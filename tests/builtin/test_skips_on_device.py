@@ -78,6 +78,15 @@ def test_a_skip_needs_no_sync_and_changes_nothing(amp, level, name, options):
     assert syncs == [0] * 6 or (name, level) == ("FusedSGD", "O3")
 
 
+@pytest.mark.parametrize(("name", "options"), [(name, options) for name, _, options in CASES[:8]])
+def test_a_weight_that_torchs_fused_kernels_refuse_is_skipped_too(amp, name, options):
+    run = Run(amp, name, options=options)
+    run.net[1].data = torch.randn(10)[::2]
+    run.steps(CLEAN, CLEAN, CLEAN)
+    before = run.everything()
+    assert run.steps(INF, NAN) == [0, 0] and run.everything() == before
+
+
 @NAMES
 def test_a_checkpoint_after_skips_resumes_to_the_same_end(amp, name):
     run, file = Run(amp, name), io.BytesIO()

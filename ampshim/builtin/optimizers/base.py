@@ -8,7 +8,7 @@ from typing import Any, Iterable, Iterator, NamedTuple, Sequence, Tuple, Union
 import torch
 from torch import Tensor
 
-from ...core.base.compat import NARROW, copy_each
+from ...core.base.compat import NARROW, copy_each, suits_foreach
 from ...core.base.protocols import Closure, Group, State
 from ...core.casts.regions import uncast
 from ...core.training.stepping import SkipsOnDevice
@@ -62,13 +62,12 @@ class ForeachOptimizer(torch.optim.Optimizer, SkipsOnDevice):
             if param.grad is not None
         )
 
-    def _count_step(self, group: Group, gate: Gate) -> tuple[Number, Number]:
-        """Count a step, which apex does per group. Returns the `correction` and the `factor` of `gate.Counted`."""
+    def _count_step(self, group: Group, gate: Gate) -> Number:
+        """Count a step, which apex does per group. Returns the number that the step has if it runs."""
         before = step_counts.peek(group)
-        betas = tuple(group["betas"]) if group["bias_correction"] else None
-        count, correction, factor = gate.count(0 if before is None else before, betas)
+        step, count = gate.count(0 if before is None else before)
         step_counts.store(self, group, count)
-        return correction, factor
+        return step
 
     def state_dict(self) -> State:
         step_counts.read_back(self)
@@ -125,6 +124,20 @@ def batches(group: Group) -> Iterator[Batch]:
         # The caller still holds this batch while the next one's copies are made.
         batch.values.clear()
         batch.grads.clear()
+
+
+def suits_fused_kernel(batch: Batch) -> bool:
+    """Whether torch's fused Adam and SGD take this batch. They go over it once, and read the flag themselves."""
+    first = batch.values[0]
+    if not (
+        first.is_cuda
+        and first.is_floating_point()
+        and packing.is_dense(batch.params[0])
+        and suits_foreach(batch.values)
+    ):
+        return False
+    pairs = zip(batch.grads, batch.values)
+    return all(grad.dtype is value.dtype and grad.stride() == value.stride() for grad, value in pairs)
 
 
 def gradient_norms(params: Iterable[Tensor], order: float = 2) -> Iterator[tuple[list[Tensor], Tensor]]:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ...core.base.protocols import Closure, Group
 from . import base
-from .gate import Gate
+from .gate import Gate, Number
 from .packing import each
 
 __all__ = ["FusedAdam"]
@@ -66,21 +67,55 @@ class FusedAdam(base.ForeachOptimizer):
         for group in self.param_groups:
             if not group["params"]:
                 continue
-            first_correction, factor = self._count_step(group, gate)
-            lr, decay, betas, clip = group["lr"], group["weight_decay"], group["betas"], self._clip(group)
+            step, clip = self._count_step(group, gate), self._clip(group)
             # This key selects the FusedAdam of 2019, which puts both bias corrections into the step size.
             is_old = "max_grad_norm" in group
-            eps = 0.0 if self.eps_inside_sqrt else group["eps"] * (factor if is_old else first_correction)
             for batch in base.batches(group):
-                grads = batch.grads if clip is None else each("div", batch.grads, clip)
-                grads = base.with_decay(grads, batch.values, 0 if self.adam_w_mode else decay)
-                first, second = self._moments(batch, "exp_avg", "exp_avg_sq")
-                base.update_moments(first, second, grads, betas, 1 - betas[0], gate)
-                del grads
-                if self.adam_w_mode and decay:
-                    each("mul_", batch.values, gate.choose(1 - lr * decay / (factor if is_old else 1), 1))
-                second = each("add", second, group["eps"]) if self.eps_inside_sqrt else second
-                each("addcdiv_", batch.values, first, base.denominators(second, factor, eps, gate), value=-lr)
+                if is_old or not base.suits_fused_kernel(batch):
+                    self._with_foreach_ops(batch, group, step, gate, clip, is_old)
+                else:
+                    self._with_torchs_kernel(batch, group, step, gate)
+
+    def _with_torchs_kernel(self, batch: base.Batch, group: Group, step: Number, gate: Gate) -> None:
+        like, (beta1, beta2) = batch.values[0], map(float, group["betas"])
+        # The kernel always corrects for bias, and after very many steps that changes nothing.
+        step = step if group["bias_correction"] else 2.0**100
+        if isinstance(step, Tensor):
+            step = step.to(like.device, torch.float32)
+        else:
+            step = like.new_full((), step, dtype=torch.float32)
+        kernel: Any = torch._fused_adamw_ if self.adam_w_mode else torch._fused_adam_
+        kernel(
+            batch.values,
+            batch.grads,
+            *self._moments(batch, "exp_avg", "exp_avg_sq"),
+            [],
+            [step] * len(batch.values),
+            lr=float(group["lr"]),
+            beta1=beta1,
+            beta2=beta2,
+            weight_decay=float(group["weight_decay"]),
+            eps=float(group["eps"]),
+            amsgrad=False,
+            maximize=False,
+            found_inf=gate.flag_beside(like),
+        )
+
+    def _with_foreach_ops(
+        self, batch: base.Batch, group: Group, step: Number, gate: Gate, clip: Tensor | None, is_old: bool
+    ) -> None:
+        lr, decay, betas = group["lr"], group["weight_decay"], group["betas"]
+        first_correction, factor = gate.corrections(step, group)
+        grads = batch.grads if clip is None else each("div", batch.grads, clip)
+        grads = base.with_decay(grads, batch.values, 0 if self.adam_w_mode else decay)
+        first, second = self._moments(batch, "exp_avg", "exp_avg_sq")
+        base.update_moments(first, second, grads, betas, 1 - betas[0], gate)
+        del grads
+        if self.adam_w_mode and decay:
+            each("mul_", batch.values, gate.choose(1 - lr * decay / (factor if is_old else 1), 1))
+        eps = 0.0 if self.eps_inside_sqrt else group["eps"] * (factor if is_old else first_correction)
+        second = each("add", second, group["eps"]) if self.eps_inside_sqrt else second
+        each("addcdiv_", batch.values, first, base.denominators(second, factor, eps, gate), value=-lr)
 
     @staticmethod
     def _clip(group: Group) -> Tensor | None:

@@ -42,7 +42,7 @@ class FusedLAMB(base.ForeachOptimizer):
         norm = base.total_norm(param for group in self.param_groups for param in group["params"])
         clip = None if norm is None else (norm / self.defaults["max_grad_norm"]).clamp(min=1)
         for group in self.param_groups:
-            first_correction, factor = self._count_step(group, gate)
+            first_correction, factor = gate.corrections(self._count_step(group, gate), group)
             decay, betas, eps = group["weight_decay"], group["betas"], group["eps"] * first_correction
             gain = 1 - betas[0] if group["grad_averaging"] else 1.0
             for batch in base.batches(group):
@@ -56,6 +56,7 @@ class FusedLAMB(base.ForeachOptimizer):
                     each("add_", updates.tensors, batch.values, alpha=decay)
                 if decay or self.use_nvlamb:
                     sizes, lengths = norms(batch.values), norms(updates.tensors)
-                    updates.apply("mul_", (sizes / lengths).masked_fill_((sizes == 0) | (lengths == 0), 1))
-                each("add_", batch.values, gate.cleared(updates), alpha=-group["lr"])
+                    ratios = (sizes / lengths).masked_fill_((sizes == 0) | (lengths == 0), 1)
+                    updates.apply("mul_", gate.choose(ratios, 0))
+                each("add_", batch.values, updates.tensors, alpha=-group["lr"])
                 del updates

@@ -50,7 +50,7 @@ class FusedNovoGrad(base.ForeachOptimizer):
     def _update(self, gate: Gate) -> None:
         for group in self.param_groups:
             running = self._running_norms(group, gate)
-            first_correction, factor = self._count_step(group, gate)
+            first_correction, factor = gate.corrections(self._count_step(group, gate), group)
             decay, beta = group["weight_decay"], group["betas"][0]
             inside = self.moment_mode == 0
             for batch in base.batches(group):

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import torch
+from torch import Tensor
+
 from ...core.base.compat import copy_each
+from ...core.base.protocols import Group
 from . import base
 from .gate import Gate
 from .packing import each
@@ -45,17 +49,41 @@ class FusedSGD(base.ForeachOptimizer):
 
     def _update(self, gate: Gate) -> None:
         for group in self.param_groups:
-            momentum, decay = group["momentum"], group["weight_decay"]
             for batch in base.batches(group):
-                steps = base.with_decay(batch.grads, batch.values, 0 if self.wd_after_momentum else decay)
-                if momentum:
-                    known = [self.state[param].get("momentum_buffer") for param in batch.params]
-                    (buffers,) = self._moments(batch, "momentum_buffer")
-                    each("mul_", buffers, gate.choose(momentum, 1))
-                    each("add_", buffers, gate.cleared(steps), alpha=1 - group["dampening"])
-                    # A new momentum buffer starts as the gradient itself, without dampening, as in torch's SGD.
-                    fresh = [index for index, buffer in enumerate(known) if buffer is None]
-                    copy_each([buffers[index] for index in fresh], [steps[index] for index in fresh])
-                    steps = base.with_decay(steps, buffers, momentum) if group["nesterov"] else buffers
-                steps = base.with_decay(steps, batch.values, decay if self.wd_after_momentum else 0)
-                each("add_", batch.values, gate.cleared(steps), alpha=-group["lr"])
+                states = [self.state[param] for param in batch.params] if group["momentum"] else []
+                fresh = [index for index, state in enumerate(states) if state.get("momentum_buffer") is None]
+                buffers = self._moments(batch, "momentum_buffer")[0] if states else []
+                if fresh or self.wd_after_momentum or not base.suits_fused_kernel(batch):
+                    self._with_foreach_ops(batch, group, buffers, fresh, gate)
+                else:
+                    self._with_torchs_kernel(batch, group, buffers, gate)
+
+    @staticmethod
+    def _with_torchs_kernel(batch: base.Batch, group: Group, buffers: list[Tensor], gate: Gate) -> None:
+        torch._fused_sgd_(
+            batch.values,
+            batch.grads,
+            buffers,
+            weight_decay=float(group["weight_decay"]),
+            momentum=float(group["momentum"]),
+            lr=float(group["lr"]),
+            dampening=float(group["dampening"]),
+            nesterov=bool(group["nesterov"]),
+            maximize=False,
+            is_first_step=False,
+            found_inf=gate.flag_beside(batch.values[0]),
+        )
+
+    def _with_foreach_ops(
+        self, batch: base.Batch, group: Group, buffers: list[Tensor], fresh: list[int], gate: Gate
+    ) -> None:
+        momentum, decay = group["momentum"], group["weight_decay"]
+        steps = base.with_decay(batch.grads, batch.values, 0 if self.wd_after_momentum else decay)
+        if momentum:
+            each("mul_", buffers, gate.choose(momentum, 1))
+            each("add_", buffers, gate.cleared(steps), alpha=1 - group["dampening"])
+            # A new momentum buffer starts as the gradient itself, without dampening, as in torch's SGD.
+            copy_each([buffers[index] for index in fresh], [steps[index] for index in fresh])
+            steps = base.with_decay(steps, buffers, momentum) if group["nesterov"] else buffers
+        steps = base.with_decay(steps, batch.values, decay if self.wd_after_momentum else 0)
+        each("add_", batch.values, gate.cleared(steps), alpha=-group["lr"])

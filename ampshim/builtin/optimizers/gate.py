@@ -2,68 +2,83 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple, Union
+from typing import Any, Callable, TypeVar, Union
 
 import torch
 from torch import Tensor
 
+from ...core.base.protocols import Group
 from .packing import Packed
 from .step_counts import Count
 
 Number = Union[float, Tensor]
-
-
-class Counted(NamedTuple):
-    steps: int | Count
-    # This is the first moment's bias correction.
-    correction: Number
-    # Both corrections together multiply the second moment's root by this.
-    factor: Number
+T = TypeVar("T")
 
 
 class Gate:
     """For one step. The arithmetic always runs, and in a skipped step it multiplies by one and adds zero.
 
-    Without a flag, the host has let the step through, and each method hands back what it is given.
+    Without a flag, the host has let the step through, and numbers stay on the host.
     """
 
     def __init__(self, flag: Tensor | None) -> None:
-        self._skips = None if flag is None else flag != 0
-        # Groups mostly agree in their counts and options, and then share these launches.
+        self.flag = flag
         self._known: dict[object, Any] = {}
 
-    def choose(self, usual: Number, if_skipped: Number) -> Any:
-        skips = self._skips
-        if skips is None:
-            return usual
-        if isinstance(usual, Tensor):
-            return torch.where(skips.to(usual.device) if usual.dim() else skips, if_skipped, usual)
-        key = usual, if_skipped
+    def _once(self, compute: Callable[..., T], *inputs: object) -> T:
+        """Groups mostly agree in their counts and options, and then share these launches."""
+        key = (compute, *[(id(each),) if isinstance(each, (Tensor, Count)) else each for each in inputs])
         if key not in self._known:
-            self._known[key] = skips.new_full((), usual, dtype=torch.float64).masked_fill_(skips, if_skipped)
-        return self._known[key]
+            # The entry holds the inputs, so that no other object gets their ids.
+            self._known[key] = compute(*inputs), inputs
+        result: T = self._known[key][0]
+        return result
+
+    def _skips(self, beside: Tensor) -> Tensor:
+        return self._once(_is_set, self.flag).to(beside.device)
+
+    def flag_beside(self, tensor: Tensor) -> Tensor | None:
+        return None if self.flag is None else self.flag.to(tensor.device)
+
+    def choose(self, usual: Number, if_skipped: Number) -> Any:
+        if self.flag is None:
+            return usual
+        skips = self._skips(usual if isinstance(usual, Tensor) and usual.dim() else self.flag)
+        return self._once(_choose, skips, usual, if_skipped)
 
     def cleared(self, tensors: list[Tensor] | Packed) -> list[Tensor]:
         """The tensors' values, or zeros in a skipped step. A product would not do, since inf times zero is NaN."""
-        if self._skips is None:
+        if self.flag is None:
             return tensors.tensors if isinstance(tensors, Packed) else tensors
         packed = tensors if isinstance(tensors, Packed) else Packed(tensors)
-        return packed.apply("masked_fill_", self._skips.to(packed.tensors[0].device), 0)
+        return packed.apply("masked_fill_", self._skips(packed.tensors[0]), 0)
 
-    def count(self, before: int | Count, betas: tuple[float, ...] | None) -> Counted:
-        """Count this step, unless it is skipped. The `betas` are None where there is no bias correction."""
-        key = "count", (id(before),) if isinstance(before, Count) else before, betas
-        if key not in self._known:
-            # The entry holds `before`, so that no other object gets its id.
-            self._known[key] = self._count(before, betas), before
-        counted: Counted = self._known[key][0]
-        return counted
+    def count(self, before: int | Count) -> tuple[Number, int | Count]:
+        """The number that this step has if it runs, and the count after it, which a skipped step leaves as it was."""
+        return self._once(_count, before, self.flag)
 
-    def _count(self, before: int | Count, betas: tuple[float, ...] | None) -> Counted:
-        skips = self._skips
-        # The corrections are those of a step that runs. With a count of zero, they would divide by zero.
-        step: Any = before.tensor + 1 if isinstance(before, Count) and skips is not None else int(before) + 1
-        first, second = (1.0, 1.0) if betas is None else (1 - beta**step for beta in betas)
-        if skips is not None:
-            step = Count(step - skips.double())
-        return Counted(step, first, first / second**0.5)
+    def corrections(self, step: Number, group: Group) -> tuple[Number, Number]:
+        """The first moment's bias correction, and the factor that both put on the second moment's root."""
+        return self._once(_corrections, step, *group["betas"]) if group["bias_correction"] else (1.0, 1.0)
+
+
+def _is_set(flag: Tensor) -> Tensor:
+    return flag != 0
+
+
+def _choose(skips: Tensor, usual: Number, if_skipped: Number) -> Tensor:
+    if isinstance(usual, Tensor):
+        return torch.where(skips, if_skipped, usual)
+    return skips.new_full((), usual, dtype=torch.float64).masked_fill_(skips, if_skipped)
+
+
+def _count(before: int | Count, flag: Tensor | None) -> tuple[Number, int | Count]:
+    if flag is None:
+        return int(before) + 1, int(before) + 1
+    step = before.tensor + 1 if isinstance(before, Count) else flag.new_full((), int(before) + 1, dtype=torch.float64)
+    return step, Count(step - flag.sign())
+
+
+def _corrections(step: Number, *betas: float) -> tuple[Number, Number]:
+    first, second = (1 - beta**step for beta in betas)
+    return first, first / second**0.5
