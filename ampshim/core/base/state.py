@@ -61,6 +61,10 @@ class Installation:
         self.engine: str | None = None
         self.reason = self.vendor = ""
         self.bfloat16 = False
+        # The models that amp.initialize is given are compiled.
+        self.compiles = False
+        # While this holds a watch for an overflow, they run uncompiled, so that it sees each of their modules.
+        self.watches: list[object] = []
         # These variables pass the settings on to a child process.
         self.environment: dict[str, str] = {}
         # These are the fixes that are not in force: those that are skipped, not needed, or for the other engine.
@@ -108,6 +112,8 @@ class Thread(threading.local):
         self.held: dict[Any, ContextManager[object]] = {}
         # The thread runs a callback of asyncio's loop now, after which the stretches of that callback's task come off.
         self.in_callback = False
+        # The thread is compiling or running a model for `compile=True`.
+        self.in_compiled_call = False
         # This event loop has a check pending, of whether a task has paused inside a region.
         self.checking_loop: object = None
         if TORCH < (2, 3) and isinstance(threading.current_thread(), threading._DummyThread):

@@ -17,6 +17,7 @@ from ..base.state import Level, Region, Rescue, current, thread
 # While a rescue is in force, the built-in O1 has kernels on this dispatch key. torch has none there, and treats the
 # key as autocast's wherever it saves, guards or suspends autocast.
 RESCUE_KEY = "AutocastIPU"
+ENTERS_A_REGION = "it enters amp.disable_casts() or ampshim.fp32()"
 Manager = ContextManager[object]
 _NOTHING = contextlib.nullcontext()
 # By its identifier, this has the level of each thread that keeps autocast on.
@@ -60,6 +61,9 @@ def _follow(level: Level) -> None:
 
 
 def switch(region: Region) -> None:
+    # Many ops are cast only when their graph is lowered, by which time a region that was merely traced has ended.
+    if thread.in_compiled_call:
+        torch._dynamo.graph_break(msg=ENTERS_A_REGION)
     thread.region = region
     for device in current.level.autocast:
         set_autocast_enabled(device, region is Region.NORMAL)
