@@ -27,7 +27,7 @@ def main(arguments: argparse.Namespace) -> int:
     require_modern_torch()
     from ..diagnose.speed.explain import NothingMeasured, explain_script
 
-    install(settings.engine, dtype=settings.dtype)
+    install(settings.engine, dtype=settings.dtype, compile=settings.compile)
     try:
         print(f"\n{explain_script(lambda: _run(target), arguments.steps)}")
     except NothingMeasured as error:

@@ -21,6 +21,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [options] (script.py | -m module) [ARGS ...]"
     parser.add_argument("--engine", choices=ENGINES, default="auto", help="default: auto, or AMPSHIM_ENGINE")
     parser.add_argument("--dtype", metavar="{float16,bfloat16}", help="default: float16, or AMPSHIM_DTYPE")
+    parser.add_argument(
+        "--compile", action="store_const", const=True, help="compile the models that amp.initialize is given"
+    )
 
 
 def split(words: list[str]) -> tuple[list[str], list[str]]:
@@ -38,7 +41,7 @@ def settings_of(arguments: argparse.Namespace) -> Settings:
     if not arguments.target or arguments.target in (["-m"], ["-c"]):
         arguments.fail("name a script, or a module after -m")
     try:
-        return Settings.resolve(arguments.engine, arguments.dtype, ())
+        return Settings.resolve(arguments.engine, arguments.dtype, (), arguments.compile)
     except ValueError as error:
         raise arguments.fail(str(error)) from None
 

@@ -12,8 +12,11 @@ import torch
 from torch import Tensor
 
 from ..patching import MISSING, Args, Function, Kwargs, Patches
+from . import compiling
+from .base import arguments
 from .base.compat import NARROW, TORCH, convert, in_backward, is_compiling
 from .base.containers import map_nested
+from .base.messages import warn_once
 from .base.protocols import State
 from .base.state import Region, current, installation, thread
 from .casts import regions, write_back
@@ -31,6 +34,8 @@ class CastForward:
     """
 
     was_training = True
+    # Only a model that `amp.initialize` was given has this. It is left out of pickles and copies.
+    compiled: compiling.Compiled | None = None
 
     def __init__(
         self,
@@ -69,7 +74,7 @@ class CastForward:
 
     def __call__(*args: Any, **kwargs: Any) -> Any:
         self, args = args[0], args[1:]
-        inputs, module = self.inputs, self.module
+        inputs, module, compiled = self.inputs, self.module, None
         if not is_compiling():
             # A backward pass has its caller's settings, which are not this thread's own to save and restore.
             if thread.level is not current.level and not in_backward():
@@ -83,11 +88,18 @@ class CastForward:
                 observer()
             if thread.region is Region.FP32 and inputs is not None:
                 inputs = torch.float32
+            if self.compiled is not None and self.compiled.suits(args, kwargs):
+                compiled = self.compiled
         copies: list[write_back.Copied] = []
         if inputs is not None:
             args = tuple([_cast_input(inputs, arg, copies) for arg in args])
             kwargs = kwargs and {name: _cast_input(inputs, arg, copies) for name, arg in kwargs.items()}
-        result = type(module).forward(module, *args, **kwargs) if self.inner is None else self.inner(*args, **kwargs)
+        if compiled is not None:
+            result = compiled.run(self.inner, module, args, kwargs)
+        elif self.inner is None:
+            result = type(module).forward(module, *args, **kwargs)
+        else:
+            result = self.inner(*args, **kwargs)
         for copied in copies:
             copied.write_back(functools.partial(_widen, self.outputs or torch.float32), result)
         if self.outputs is None:
@@ -156,6 +168,15 @@ def cast_forward(
     apply(When.MODEL)
 
 
+def compile_if_asked(models: object) -> None:
+    """Only the model's own forward is compiled, so the work that CastForward does before it is still done."""
+    for model in arguments.model_list(models) if installation.compiles else ():
+        if not compiling.is_compiled_by_script(model):
+            if not isinstance(vars(model).get("forward"), CastForward):
+                cast_forward(model, own_forward(model), None, None)
+            vars(model)["forward"].compiled = compiling.Compiled()
+
+
 def _rebind(replica: torch.nn.Module) -> None:
     """Shallow copies and DataParallel's replicas share the original's attributes, and would all run its weights."""
     forward = vars(replica).get("forward")
@@ -168,7 +189,9 @@ def _rebind(replica: torch.nn.Module) -> None:
 
 def replicate(call: Function, original: torch.nn.Module, args: Args, kwargs: Kwargs) -> object:
     """Today's torch replicates one module at a time. Before 1.5, the only place to patch returns whole models."""
-    result = call(*args, **kwargs)
+    result, forward = call(*args, **kwargs), vars(original).get("forward")
+    if isinstance(forward, CastForward) and forward.compiled is not None and installation.compiles:
+        warn_once("DataParallel's replicas run uncompiled. To compile on several GPUs, use DistributedDataParallel.")
     for replica in [each for copy in result for each in copy.modules()] if isinstance(result, list) else [result]:
         _rebind(replica)
     return result
@@ -180,11 +203,14 @@ def setstate(call: Function, module: torch.nn.Module, args: Args, kwargs: Kwargs
 
 
 def getstate(call: Function, module: torch.nn.Module, args: Args, kwargs: Kwargs) -> State:
-    """At O1, a model's CastForward only brings older threads up to date. A saved model has no use for it."""
+    """At O1, a model's CastForward only updates older threads, or compiles. A saved model has no use for it."""
     state: State = call()
     forward = state.get("forward")
-    if isinstance(forward, CastForward) and forward.inputs is forward.outputs is forward.inner is None:
-        del state["forward"]
+    if isinstance(forward, CastForward) and forward.inputs is forward.outputs is None:
+        if forward.inner is None:
+            del state["forward"]
+        else:
+            state["forward"] = forward.inner
     return state
 
 

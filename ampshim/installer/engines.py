@@ -9,6 +9,7 @@ from typing import Iterable
 
 import torch
 
+from ..core import compiling
 from ..core.base.compat import OLDEST_FOR_BUILTIN, TORCH, has_gpu
 from ..core.base.messages import log
 from ..core.base.state import current, installation
@@ -33,6 +34,9 @@ def check_fix_names(names: Iterable[str]) -> None:
 
 def start(settings: Settings) -> Status:
     _refuse_if_late()
+    if settings.compile:
+        compiling.require_support()
+    installation.compiles = settings.compile
     apex = find_apex()
     installation.left_out, installation.bfloat16 = set(settings.skip), settings.dtype == "bfloat16"
     engine, installation.reason = _choose(settings, apex)
@@ -50,7 +54,7 @@ def start(settings: Settings) -> Status:
     log.info("Installed the %s engine: %s.", engine.name, installation.reason)
     symptoms = {fix.name: fix.symptom for fix in TABLE if fix.symptom is not None}
     shown = {name: states[name] for name in symptoms}
-    return Status(True, engine.name, installation.reason, settings.dtype, shown, symptoms)
+    return Status(True, engine.name, installation.reason, settings.dtype, shown, symptoms, settings.compile)
 
 
 def _state(fix: Fix, engine: Engine, settings: Settings) -> str:

@@ -14,15 +14,18 @@ _status = Status()
 _skip: frozenset[str] = frozenset()
 
 
-def install(engine: str = "auto", *, dtype: object = None, skip: str | Iterable[str] = ()) -> Status:
+def install(
+    engine: str = "auto", *, dtype: object = None, skip: str | Iterable[str] = (), compile: bool | None = None
+) -> Status:
     """Repair the installed `apex.amp`, or supply one. Call it before `amp.initialize`.
 
     `engine` is "apex", "builtin" or "auto". `dtype="bfloat16"` runs O1 to O3 in bf16. `skip` names fixes to
-    leave out, as `status()` lists them. A second call is harmless, and a call that fails changes nothing.
+    leave out, as `status()` lists them. `compile=True` runs the models that `amp.initialize` is given through
+    torch.compile. A second call is harmless, and a call that fails changes nothing.
     """
     global _status, _skip
     with _lock:
-        settings = Settings.resolve(engine, dtype, skip)
+        settings = Settings.resolve(engine, dtype, skip, compile)
         from . import engines
 
         engines.check_fix_names(settings.skip)
@@ -68,8 +71,10 @@ def _launchers() -> list[object]:
 
 
 def _check_same(settings: Settings) -> None:
-    if settings.engine not in ("auto", _status.engine) or settings.dtype != _status.dtype or settings.skip != _skip:
+    is_same = (settings.dtype, settings.skip, settings.compile) == (_status.dtype, _skip, _status.compile)
+    if settings.engine not in ("auto", _status.engine) or not is_same:
         raise RuntimeError(
-            f"ampshim is already installed with engine={_status.engine!r}, dtype={_status.dtype!r} and "
-            f"skip={sorted(_skip)}. Call ampshim.uninstall() before installing it with other settings."
+            f"ampshim is already installed with engine={_status.engine!r}, dtype={_status.dtype!r}, "
+            f"skip={sorted(_skip)} and compile={_status.compile}. "
+            "Call ampshim.uninstall() before installing it with other settings."
         )

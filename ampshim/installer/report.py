@@ -20,12 +20,14 @@ class Status:
     # This maps the name of each fix to "applied", "not needed" or "skipped".
     fixes: dict[str, str] = field(default_factory=dict)
     symptoms: dict[str, str] = field(default_factory=dict)
+    compile: bool = False
 
     def __repr__(self) -> str:
         if not self.installed:
             return f"ampshim is not installed: {self.reason}."
         rows = [(name, state, self.symptoms[name]) for name, state in self.fixes.items()]
-        heading = f"ampshim: engine {self.engine or 'none'}, {self.dtype} ({self.reason})"
+        compiling = ", compiling models" if self.compile else ""
+        heading = f"ampshim: engine {self.engine or 'none'}, {self.dtype}{compiling} ({self.reason})"
         return f"{heading}\n{table([('fix', 'state', 'symptom without it'), *rows])}"
 
 

@@ -16,7 +16,7 @@ from ..core.base.protocols import Options
 from ..core.base.state import Level, current, installation
 from ..core.casts import buffers
 from ..core.copies import refusals
-from ..core.forward import own_forward
+from ..core.forward import compile_if_asked, own_forward
 from ..core.torch_patches.applying import When, apply, in_force, start_level, stop_level
 from ..core.training.attaching import as_list, attach_all
 from ..patching import Args, Function, Kwargs, Patches
@@ -42,13 +42,15 @@ def check(call: Function, _: None, args: Args, kwargs: Kwargs) -> object:
     state, level = vars(amp_state()), current.level
     before = dict(state)
     try:
-        return call(**given)
+        result = call(**given)
     except BaseException:
         # apex replaces its options before it checks them. Those of a level that is still in force must stay.
         if current.level is level:
             state.clear()
             state.update(before)
         raise
+    compile_if_asked(given["models"])
+    return result
 
 
 def set_up(call: Function, _: None, args: Args, kwargs: Kwargs) -> object:

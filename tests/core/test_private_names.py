@@ -38,8 +38,13 @@ PRIVATE = """
     torch._fused_adam_ torch._fused_adamw_ torch._fused_sgd_
     torch._C._len_torch_dispatch_stack torch.UntypedStorage._cdata torch.UntypedStorage._new_with_weak_ptr
 """.split()
+# Only `compile=True` uses these.
+FOR_COMPILING = """
+    torch._dynamo.graph_break torch._dynamo.lookup_backend torch._dynamo.config.patch torch._functorch.config.patch
+    torch._inductor.config.patch torch.nn.Module._compiled_call_impl
+""".split()
 ON_INSTANCES = {
-    "_buffers _flat_weights _parameters _state_dict_hooks": lambda: torch.nn.GRU(1, 1),
+    "_buffers _flat_weights _modules _parameters _state_dict_hooks": lambda: torch.nn.GRU(1, 1),
     "_enabled": lambda: torch.autocast("cpu"),
     "_optimizer_step_post_hooks _optimizer_step_pre_hooks": lambda: torch.optim.SGD([torch.ones(1)], 0.1),
     "_op _schema": lambda: torch.ops.aten.mm.default,
@@ -64,6 +69,17 @@ LOOKUPS = ("getattr", "hasattr", "wrap", "set", "remember")
 @pytest.mark.parametrize("name", PRIVATE)
 def test_the_name_exists(name):
     assert pkgutil.resolve_name(name) is not None
+
+
+@needs_torch(2, 9)
+def test_what_compiling_needs_exists():
+    from ampshim.core import compiling
+
+    names = [f"torch._dynamo.config.{name}" for name in compiling._DYNAMO]
+    names += [f"torch._functorch.config.{name}" for name in compiling._AUTOGRAD]
+    names += [f"torch._inductor.config.{name}" for name in compiling._INDUCTOR]
+    for name in (*FOR_COMPILING, *names):
+        pkgutil.resolve_name(name)
 
 
 @needs_torch(2, 3)
@@ -99,7 +115,8 @@ def test_the_lists_are_complete():
             used.update(node.module.split("."), (alias.name for alias in node.names))
         elif isinstance(node, ast.Call) and getattr(node.func, "attr", getattr(node.func, "id", "")) in LOOKUPS:
             used.update(ast.literal_eval(arg) for arg in node.args[1:2] if type(arg).__name__ in ("Constant", "Str"))
-    listed = " ".join([*PRIVATE, *ON_INSTANCES, HISTORIC, WRITTEN, MARKS, DISTRIBUTED, APEX, PYTHON_AND_WRAPT])
+    names = [*PRIVATE, *FOR_COMPILING, *ON_INSTANCES, HISTORIC, WRITTEN, MARKS, DISTRIBUTED, APEX, PYTHON_AND_WRAPT]
+    listed = " ".join(names)
     listed = re.findall(r"\w+", listed)
     listed += re.findall(r"\w+", " ".join(patch.target for patch in PATCHED))
     assert {name for name in used - own - set(listed) if name.startswith("_") and not name.endswith("__")} == set()

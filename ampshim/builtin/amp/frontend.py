@@ -15,7 +15,7 @@ from ...core.base.protocols import Optimizer, Optimizers, State
 from ...core.base.state import current, installation
 from ...core.casts import buffers
 from ...core.copies import refusals
-from ...core.forward import cast_forward, own_forward
+from ...core.forward import cast_forward, compile_if_asked, own_forward
 from ...core.torch_patches.applying import When, apply, start_level, stop_level
 from ...core.training import attaching, scalers
 from .._engine import levels, registries
@@ -61,6 +61,7 @@ def initialize(
         stop_level()
         current.verbosity = 1 if verbosity is None else verbosity
         _amp_state.opt_properties, _amp_state.loss_scalers, _amp_state.handle = Properties(), [], NoOpHandle()
+        compile_if_asked(models)
         return arguments.result(models, optimizers)
 
     options = resolve(given["opt_level"], given, bfloat16=installation.bfloat16)
@@ -95,6 +96,7 @@ def initialize(
     _amp_state.handle = AmpHandle(options.loss_scale) if current.level.is_o1 else NoOpHandle()
     settings = ", ".join(f"{name}={value}" for name, value in list(options.options.items())[2:] if value is not None)
     say(f"Selected optimization level {options.opt_level} (ampshim's built-in engine): {settings}")
+    compile_if_asked(model_list)
     for observer in installation.on_initialize:
         observer(model_list, optimizer_list, options)
     return arguments.result(models, optimizers)

@@ -23,8 +23,6 @@ TABLE = (
     Fix("built-in engine", [BUILTIN], None, [
         Patch("sys:modules", "installer.supply:provide_amp",
               "`apex.amp` is ampshim's, also in modules that had already imported the real one.", CUSTOM),
-        Patch("torch.nn:Module.__getstate__", "core.forward:getstate",
-              "A model that is pickled at O1 does not refer to ampshim.", PLAIN, When.MODEL),
         Patch(_OPS + " ops.aten", "builtin._engine.levels:install_rules",
               "Autocast stays on. Kernels on its dispatch keys apply the cast rules, and guards the rest of them.",
               CUSTOM, When.O1),
@@ -211,12 +209,18 @@ TABLE = (
         Patch("apex.amp.handle:AmpHandle._clear_cache", "repair.handles:clear_cache", "It clears ampshim's casts too."),
     ]),
     Fix("models", ALL, None, [
+        Patch("torch.nn:Module.__getstate__", "core.forward:getstate",
+              "A model that is pickled at O1 does not refer to ampshim.", PLAIN, When.MODEL,
+              needed=TORCH >= OLDEST_FOR_BUILTIN),
         Patch("torch.nn:Module._replicate_for_data_parallel|DataParallel.replicate", "core.forward:replicate",
               "A replica's `forward` runs the replica's weights.", PLAIN, When.MODEL),
         Patch("torch.nn:Module.__setstate__", "core.forward:setstate",
               "A shallow copy's `forward` runs the copy.", PLAIN, When.MODEL),
         Patch("torch.jit._recursive:create_script_module", "core.forward:script",
               "TorchScript compiles the model's own `forward`.", when=When.MODEL, optional=True),
+        Patch("torch._functorch.config:donated_buffer", "core.compiling:keep_buffers",
+              "With `compile=True`, it is off, so that `retain_graph=True` works.", CUSTOM,
+              needed="core.compiling:is_asked_for"),
     ]),
     Fix("masters", ALL, None, [
         Patch("torch.optim:Optimizer.load_state_dict", "core.torch_patches.master_writes:load_optimizer_state",
@@ -246,7 +250,7 @@ TABLE = (
     ]),
     Fix("tools", ALL, None, [
         Patch("os:environ", "installer.engines:export_settings",
-              "`PYTHONPATH` and three `AMPSHIM_` variables pass the settings on to child processes.", CUSTOM),
+              "`PYTHONPATH` and four `AMPSHIM_` variables pass the settings on to child processes.", CUSTOM),
         Patch("torch.utils.data.dataloader:_BaseDataLoaderIter.__next__", "diagnose.speed.recording:Recorder.on_batch",
               "The wait for data is timed. All else is measured through torch's public hooks.", when=When.EXPLAIN),
     ]),

@@ -14,7 +14,7 @@ from torch.nn import Module
 from ...core.base.compat import is_capturing
 from ...core.base.containers import tensors_in
 from ...core.base.protocols import LossScale
-from ...core.base.state import current
+from ...core.base.state import current, installation
 from ...core.torch_patches.applying import When, apply
 from ...patching import Args, Function, Kwargs, Patches
 
@@ -54,6 +54,7 @@ class Watch:
 
     def start(self) -> None:
         apply(When.WATCH, self._patches, self)
+        self._patches.append(installation.watches, self)
 
     def stop(self) -> None:
         self._active = False
