@@ -23,6 +23,7 @@ class When(enum.Enum):
     CPU_MODEL = "While a level that was given a model on the CPU lasts, if there is a GPU"
     WATCH = "While a step is watched for a lasting overflow"
     EXPLAIN = "While `explain` measures"
+    SCRIPT = "While `ampshim explain` runs a script"
 
 
 class How(enum.Enum):
