@@ -10,6 +10,8 @@ import sys
 from ..installer.installation import install
 from . import launcher
 
+_LAUNCHERS = ("torch.distributed.run", "torch.distributed.launch", "apex.parallel.multiproc", "torchrun")
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     launcher.add_arguments(parser)
@@ -18,6 +20,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace) -> int:
     settings, target = launcher.settings_of(arguments), arguments.target
+    name = target[1] if target[0] == "-m" else os.path.basename(target[0])
+    if name in _LAUNCHERS:
+        arguments.fail(
+            f"the processes that {name} starts cannot be followed. "
+            "Put the launcher first: torchrun --nproc_per_node 2 -m ampshim explain train.py"
+        )
     if target[0] != "-m" and not os.path.exists(target[0]):
         arguments.fail(f"there is no file {target[0]!r}")
     if arguments.steps < 1:
@@ -25,14 +33,18 @@ def main(arguments: argparse.Namespace) -> int:
     from ..diagnose import require_modern_torch
 
     require_modern_torch()
-    from ..diagnose.speed.explain import NothingMeasured, explain_script
+    from ..core.base.messages import is_first_rank
+    from ..diagnose.speed.explain import NothingMeasured
+    from ..diagnose.speed.following import explain_script
 
     install(settings.engine, dtype=settings.dtype, compile=settings.compile)
     try:
-        print(f"\n{explain_script(lambda: _run(target), arguments.steps)}")
+        explanation = explain_script(lambda: _run(target), arguments.steps)
     except NothingMeasured as error:
         print(f"ampshim explain: {error}", file=sys.stderr)
         return 1
+    if is_first_rank():
+        print(f"\n{explanation}")
     return 0
 
 

@@ -49,8 +49,12 @@ class _Skipped(Exception):
     """torch.compile has passed over the forward."""
 
 
+def is_supported() -> bool:
+    return TORCH >= _OLDEST
+
+
 def require_support() -> None:
-    if TORCH < _OLDEST:
+    if not is_supported():
         raise RuntimeError(
             f"Compiling models needs torch 2.9 or later, and this is torch {torch.__version__}. "
             f"Upgrade torch, or {_CURE}, and unset AMPSHIM_COMPILE."

@@ -13,7 +13,7 @@ from torch import nn
 import ampshim
 from ampshim.core.hardware import Device
 
-from ..support.kit import adam, close, initialize, levels, needs_cuda, needs_torch, ones, train
+from ..support.kit import adam, builtin_only, close, initialize, levels, needs_cuda, needs_torch, ones, train
 from ..support.process import run, run_code
 
 pytestmark = needs_torch(2, 3)
@@ -24,12 +24,12 @@ def heavy(width=512):
     return nn.Sequential(nn.Linear(width, width), nn.Linear(width, width)), torch.ones(1024, width)
 
 
-def explain_paced(*subject, device):
-    """With the clock taken out: each product takes a millisecond, and nothing else takes any time."""
+def explain_paced(*subject, device, pace=lambda op: 1e-3 * op.is_product):
+    """With the clock taken out: by default each product takes a millisecond, and nothing else takes any time."""
     from ampshim.diagnose.speed.causes import judge
 
     def paced(recording, *args, **kwargs):
-        ops = [dataclasses.replace(op, seconds=1e-3 * op.is_product) for op in recording.counted[0]]
+        ops = [dataclasses.replace(op, seconds=pace(op)) for op in recording.counted[0]]
         recording.counted, recording.clocked = [ops], [(sum(op.seconds for op in ops), 0.0)]
         return judge(recording, *args, **kwargs)
 
@@ -177,10 +177,105 @@ def test_little_time_in_products_bounds_the_gain():
 def test_layers_that_miss_tensor_cores_are_named_with_the_nearest_size():
     model = nn.Sequential()
     model.add_module("stem", nn.Conv1d(3, 16, 1))
-    model.add_module("body", nn.Sequential(nn.Conv1d(16, 16, 1, groups=16), nn.Conv1d(16, 30, 1), nn.Linear(8, 1001)))
+    model.add_module("body", nn.Sequential(nn.Conv1d(16, 16, 1, groups=16), nn.Conv1d(16, 30, 1), nn.Conv1d(30, 8, 1)))
     explanation = ampshim.explain(model, (torch.ones(4, 3, 8), "labels"), device=V100)
-    assert {(m.layer, m.size, m.nearest) for m in explanation.misfits} == {("body.1", 30, 32), ("body.2", 1001, 1000)}
+    assert {(m.layer, m.size, m.nearest) for m in explanation.misfits} == {("body.1", 30, 32), ("body.2", 30, 32)}
     assert "'body.1' (out_channels 30, use 32)" in str(explanation)
+
+
+class Wired(nn.Module):
+    def __init__(self, wiring, *layers):
+        super().__init__()
+        self.wiring, self.layers = wiring, nn.ModuleList(layers)
+
+    def forward(self, data):
+        return self.wiring(data, *self.layers)
+
+
+def linears(*sizes):
+    return [nn.Linear(*pair) for pair in zip(sizes, sizes[1:])]
+
+
+# Each has a model, the shape of its batch, and the only sizes that can change without its inputs or outputs changing.
+INTERFACES = {
+    "classifier": lambda: (nn.Sequential(*linears(13, 30, 10)), (8, 13), {30}),
+    "reshaped": lambda: (nn.Sequential(nn.Flatten(), *linears(15, 30, 35), nn.Unflatten(1, (5, 7))), (8, 3, 5), {30}),
+    "residual": lambda: (Wired(lambda x, a, b, c: c(x + b(a(x))), *linears(13, 30, 13, 8)), (8, 13), {30}),
+    "loss inside": lambda: (
+        Wired(lambda x, a, b, c: b(a(x)).sum() + c(a(x)).sum(), *linears(8, 30, 10), nn.Linear(30, 1)),
+        (8, 8),
+        {30},
+    ),
+    "early output": lambda: (Wired(lambda x, a, b: (a(x), b(a(x))), *linears(8, 30, 8)), (8, 8), set()),
+    "embedding": lambda: (
+        Wired(lambda x, a, b: b(a(x.long())), nn.Embedding(11, 30), nn.Linear(30, 11)),
+        (8, 8),
+        {30},
+    ),
+    "rnn": lambda: (
+        Wired(lambda x, a, b: b(a(x)[0]), nn.GRU(13, 15, bidirectional=True), nn.Linear(30, 10)),
+        (8, 8, 13),
+        {15, 30},
+    ),
+    "attention": lambda: (Wired(lambda x, a: a(x, x, x)[0], nn.MultiheadAttention(24, 2)), (8, 8, 24), set()),
+    "sequence": lambda: (nn.Linear(8, 8), (3, 7, 8), set()),
+    "batch": lambda: (nn.Linear(8, 8), (21, 8), {21}),
+}
+
+
+@pytest.mark.parametrize("name", INTERFACES)
+def test_no_size_is_advised_that_would_change_the_models_inputs_or_outputs(name):
+    model, shape, free = INTERFACES[name]()
+    assert {misfit.size for misfit in explain_paced(model, torch.ones(shape), device=V100).misfits} == free
+
+
+@builtin_only
+@pytest.mark.parametrize(
+    ("level", "dtype", "timed", "judged"),
+    [("O0", "float16", "fp32", "fp16"), ("O1", "float16", "fp16", "fp16"), ("O2", "bfloat16", "bf16", "bf16")],
+)
+def test_the_dtypes_that_were_timed_and_judged_are_named(install, level, dtype, timed, judged):
+    net, _ = initialize(install(dtype=dtype), level, nn.Linear(8, 8))
+    explanation = explain_paced(net, ones(8, 8), device=Device.cuda("A100", (8, 0)))
+    assert f"A step in {timed} takes" in str(explanation) and f"', in {judged}." in str(explanation)
+    assert explanation.dtype == dtype
+
+
+def test_a_dtype_that_was_replayed_in_vain_is_named():
+    with mock.patch("ampshim.core.hardware.describe", lambda device: V100):
+        with mock.patch("ampshim.diagnose.speed.replay.speedup", lambda *args: 0.5):
+            assert "in fp16, they run at 0.50x" in str(explain_paced(*heavy(8), device=None))
+
+
+@levels("O1", "O2")
+def test_casts_are_not_blamed_on_other_ops(amp, level):
+    net, optimizer = initialize(amp, level)
+    copies = ("_to_copy", "copy_", "_foreach_copy_")
+
+    def pace(op):
+        return 1e-3 * (op.is_product or op.function.overloadpacket.__name__ in copies)
+
+    train(amp, net, optimizer, range(2))
+    explanation = explain_paced(lambda: train(amp, net, optimizer, [0]), device=V100, pace=pace)
+    assert "casts" in kinds(explanation) and "products" not in kinds(explanation)
+
+
+def test_the_optimizers_ops_are_not_blamed_on_casts(amp):
+    net, optimizer = initialize(amp, "O2", make=adam)
+    explanation = explain_paced(
+        lambda: train(amp, net, optimizer, [0]), device=V100, pace=lambda op: 1e-3 * ("addcdiv" in str(op.function))
+    )
+    assert "products" in kinds(explanation) and "casts" not in kinds(explanation)
+
+
+@builtin_only
+@needs_torch(2, 9)
+@pytest.mark.parametrize("compiles", [False, True])
+def test_compiling_is_advised_for_a_busy_host_unless_it_is_on(install, monkeypatch, compiles):
+    monkeypatch.setattr("ampshim.core.compiling._BACKEND", "aot_eager")
+    net, _ = initialize(install(compile=compiles), "O1")
+    explanation = explain_paced(net, ones(), device=V100, pace=lambda op: 1e-6)
+    assert kinds(explanation)[0] == "host" and ("`ampshim run --compile`" in str(explanation)) != compiles
 
 
 def test_it_measures_this_machine_when_none_is_described():
@@ -236,3 +331,47 @@ def test_the_command_watches_an_unmodified_script():
     assert "Mixed precision" in output and "What holds it back" in output and "step  25" not in output
     short = run(*command, "1", check=False)
     assert short.returncode == 1 and "nothing to measure" in short.stderr
+
+
+SPAWNS = """
+import sys, torch
+import torch.multiprocessing as mp
+
+def main(rank, steps):
+    net = torch.nn.Linear(8, 8)
+    optimizer = torch.optim.SGD(net.parameters(), 0.1)
+    for _ in range(steps):
+        net(torch.ones(8, 8)).sum().backward()
+        optimizer.step()
+    print("trained to the end")
+    assert steps, "the script's own error"
+
+if __name__ == "__main__":
+    exec(sys.argv[1])
+    print("went on")
+"""
+
+
+@pytest.fixture
+def explain_spawning(tmp_path):
+    (tmp_path / "script.py").write_text(SPAWNS)
+    return lambda start: run("-m", "ampshim", "explain", "--steps", "1", tmp_path / "script.py", start, check=False)
+
+
+@pytest.mark.parametrize(
+    "start", ["mp.spawn(main, (50,), nprocs=2)", "mp.start_processes(main, (50,), 1, False, False, 'fork').join()"]
+)
+def test_the_command_follows_a_script_into_its_workers(explain_spawning, start):
+    result = explain_spawning(start)
+    assert result.returncode == 0 and result.stdout.count("A step in fp32 takes") == 1, result.stderr
+    assert "trained to the end" not in result.stdout and "went on" not in result.stdout
+
+
+def test_a_workers_error_is_the_scripts_own(explain_spawning):
+    result = explain_spawning("mp.start_processes(main, (0,), start_method='fork')")
+    assert result.returncode == 1 and "the script's own error" in result.stderr
+
+
+def test_the_command_says_at_once_that_it_cannot_follow_torchrun():
+    result = run("-m", "ampshim", "explain", "-m", "torch.distributed.run", "--help", check=False)
+    assert result.returncode == 2 and "-m ampshim explain" in result.stderr and not result.stdout

@@ -253,6 +253,12 @@ TABLE = (
               "`PYTHONPATH` and four `AMPSHIM_` variables pass the settings on to child processes.", CUSTOM),
         Patch("torch.utils.data.dataloader:_BaseDataLoaderIter.__next__", "diagnose.speed.recording:Recorder.on_batch",
               "The wait for data is timed. All else is measured through torch's public hooks.", when=When.EXPLAIN),
+        Patch("torch.multiprocessing.spawn:start_processes", "diagnose.speed.following:Workers.on_start",
+              "The workers of `mp.spawn` are watched.", PLAIN, When.SCRIPT),
+        Patch("torch.multiprocessing:start_processes", "diagnose.speed.following:Workers.on_start",
+              "The workers of `mp.start_processes` are watched too.", PLAIN, When.SCRIPT),
+        Patch("torch.multiprocessing:ProcessContext.join", "diagnose.speed.following:Workers.on_join",
+              "The script stops once a worker has been measured.", PLAIN, When.SCRIPT),
     ]),
 )
 # fmt: on

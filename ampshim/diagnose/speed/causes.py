@@ -9,9 +9,12 @@ from typing import Any
 
 import torch
 
+from ...core import compiling
+from ...core.base.compat import NARROW
+from ...core.base.state import current, installation
 from ...core.hardware import Device
 from . import replay, shapes
-from .counting import Op
+from .counting import Op, Shape
 from .recording import Recording
 
 # An op that takes fewer seconds than this costs only its launch, so no dtype can make it faster.
@@ -27,11 +30,12 @@ _NOTABLE = 0.2
 # A step is allowed this many host syncs, because amp needs one and a logged loss needs another.
 _USUAL_SYNCS = 2
 _MOST_LAYERS = 6
+_SHORT = {"float64": "fp64", "float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
 
 
 @dataclass(frozen=True)
 class Cause:
-    """`kind` is "hardware", "host", "syncs", "data", "products" or "shapes". `share` is of the step's time."""
+    """`kind` is "hardware", "host", "syncs", "data", "products", "casts" or "shapes". `share` is of the step."""
 
     kind: str
     share: float
@@ -43,6 +47,7 @@ class Explanation:
     helps: bool
     # "O0" means that fp32 is the better choice.
     level: str
+    # This is the 16-bit type that was judged.
     dtype: str
     # The speedup is an estimate, and is relative to fp32.
     speedup: float
@@ -52,16 +57,19 @@ class Explanation:
     # The largest cause comes first.
     causes: tuple[Cause, ...]
     misfits: tuple[shapes.Misfit, ...]
+    # The step that was timed ran its matmuls and convolutions in this type.
+    timed_dtype: str = "float32"
 
     def __repr__(self) -> str:
         if self.helps:
-            how = f"opt_level='{self.level}'" + (", in bf16" if self.dtype == "bfloat16" else "")
+            how = f"opt_level='{self.level}', in {_SHORT[self.dtype]}"
             conclusion = f"Mixed precision helps here: expect about {self.speedup:.1f}x. Use {how}."
         else:
-            conclusion = "Mixed precision does not help here. Stay in fp32 (opt_level='O0')."
+            conclusion = f"Mixed precision does not help here, in {_SHORT[self.dtype]}. Stay in fp32 (opt_level='O0')."
         lines = [
             conclusion,
-            f"A step takes {self.step_seconds * 1e3:.3g} ms ({self.device}). Matmuls and convolutions are "
+            f"A step in {_SHORT.get(self.timed_dtype, self.timed_dtype)} takes {self.step_seconds * 1e3:.3g} ms "
+            f"({self.device}). Matmuls and convolutions are "
             f"{self.product_share:.0%} of it, which allows at most {1 / max(0.01, 1 - self.product_share):.1f}x.",
         ]
         if self.causes:
@@ -77,22 +85,27 @@ def judge(recording: Recording, hardware: Device, *, measured_on_it: bool) -> Ex
     # Timed one by one, ops can add up to more than the step, in which they overlap.
     data, busy = waiting / wall, min(work, wall - waiting) / wall
     products = busy * sum(op.seconds for op in heavy if op.is_product) / work if work else 0.0
-    host = max(0.0, 1 - data - busy)
+    casting = busy * sum(op.seconds for op in heavy if op.is_cast) / work if work else 0.0
+    host, others = max(0.0, 1 - data - busy), busy - products - casting
 
-    dtype = torch.bfloat16 if hardware.fast_fp16 is False and hardware.fast_bf16 else torch.float16
+    timed = _timed_dtype(ops)
+    dtype = _dtype_to_judge(hardware, timed)
     heavy_products = [op for op in heavy if op.is_product]
     tf32 = hardware.tf32 and _mostly_tf32(heavy_products)
     gain = _product_gain(heavy_products, dtype, recording, hardware, measured_on_it, tf32)
-    share = _share_in_fp32(products, gain, ops)
+    # In fp32, a step that ran in 16 bits would have no casts, and would spend longer in its products.
+    slowdown = gain if timed in NARROW else 1.0
+    in_fp32 = max(0.01, 1 - casting + products * (slowdown - 1))
+    share = products * slowdown / in_fp32
     casts = 3 * _CAST * sum(op.is_product for op in ops) / wall
     # O2 saves O1's casts, and halves the memory traffic of the other ops. It is less forgiving than O1, so it is
     # advised only where one of those savings is large.
-    level = "O2" if casts > 0.05 or busy - products > 0.3 else "O1"
-    speedup = 1 / (1 - share + share / gain + (casts if level == "O1" else casts / 3))
+    level = "O2" if casts > 0.05 or others > 0.3 else "O1"
+    speedup = 1 / (1 - share + share / gain + (casts if level == "O1" else casts / 3) + casting / in_fp32)
 
-    misfits = shapes.misfits(recording.roots, recording.inputs)
+    misfits = shapes.misfits(recording)
     causes = [
-        _hardware_cause(hardware, gain, bool(products), tf32),
+        _hardware_cause(hardware, dtype, gain, bool(products), tf32),
         _shape_cause(misfits, ops, products),
         _sync_cause(ops, host),
         data >= _NOTABLE
@@ -106,14 +119,21 @@ def judge(recording: Recording, hardware: Device, *, measured_on_it: bool) -> Ex
             "host",
             host,
             f"Host-bound: {host:.0%} of the step is Python, and the launching of {len(ops) - len(heavy)} ops too "
-            "small to gain anything. Casts add more. Use a larger batch, wider layers or torch.compile.",
+            f"small to gain anything. Casts add more. {_host_cure()}",
         ),
-        busy - products >= _NOTABLE
+        casting >= _NOTABLE
+        and Cause(
+            "casts",
+            casting,
+            f"Casts, and amp's own work on gradients and master weights: {casting:.0%} of the step. "
+            "Use a larger batch, since the part that is spent on weights does not grow with it.",
+        ),
+        others >= _NOTABLE
         and Cause(
             "products",
-            busy - products,
-            f"Little time in matmuls and convolutions: {busy - products:.0%} of the step is in other ops, "
-            f"most of all {_costliest([op for op in heavy if not op.is_product])}.",
+            others,
+            f"Little time in matmuls and convolutions: {others:.0%} of the step is in other ops, "
+            f"most of all {_costliest([op for op in heavy if not (op.is_product or op.is_cast)])}.",
         ),
     ]
     helps = speedup >= _WORTHWHILE
@@ -121,14 +141,44 @@ def judge(recording: Recording, hardware: Device, *, measured_on_it: bool) -> Ex
     return Explanation(
         helps,
         level if helps else "O0",
-        str(dtype).replace("torch.", ""),
+        _name(dtype),
         speedup,
         wall,
         products,
         where,
         tuple(sorted((cause for cause in causes if isinstance(cause, Cause)), key=lambda cause: -cause.share)),
         tuple(misfit for items in misfits.values() for misfit in items),
+        _name(timed),
     )
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).replace("torch.", "")
+
+
+def _timed_dtype(ops: list[Op]) -> torch.dtype:
+    """The type in which the products spent most time. A step without any is mixed if it casts."""
+    seconds: dict[torch.dtype, float] = collections.defaultdict(float)
+    for op in (op for op in ops if op.is_product):
+        for shape in [arg for arg in op.args[0] if isinstance(arg, Shape)][:1]:
+            seconds[shape.dtype] += op.seconds
+    mixed = current.level.dtype if any(op.is_cast for op in ops) else None
+    return max(seconds, key=seconds.__getitem__, default=mixed or torch.float32)
+
+
+def _dtype_to_judge(hardware: Device, timed: torch.dtype) -> torch.dtype:
+    """The 16-bit type that is in use or was asked for, unless only the other one is fast."""
+    wants_bf16 = timed is torch.bfloat16 or (installation.bfloat16 and timed is not torch.float16)
+    wanted, other = (torch.bfloat16, torch.float16) if wants_bf16 else (torch.float16, torch.bfloat16)
+    return other if hardware.is_fast(wanted) is False and hardware.is_fast(other) else wanted
+
+
+def _host_cure() -> str:
+    if installation.compiles:
+        return "Use a larger batch or wider layers."
+    if not compiling.is_supported():
+        return "Use a larger batch, wider layers or torch.compile."
+    return "Use a larger batch or wider layers, or compile amp.initialize's models with `ampshim run --compile`."
 
 
 def _quickest(steps: list[list[Op]]) -> list[Op]:
@@ -164,22 +214,15 @@ def _product_gain(
     return measured or (_NOMINAL_OVER_TF32 if tf32 else _NOMINAL)
 
 
-def _share_in_fp32(share: float, gain: float, ops: list[Op]) -> float:
-    """A step that already ran in 16 bits spent less of its time in products than it would in fp32."""
-    narrow = ["float16" in repr(op.args) for op in ops if op.is_product]
-    return share * gain / (1 - share + share * gain) if narrow and sum(narrow) > len(narrow) / 2 else share
-
-
-def _hardware_cause(hardware: Device, gain: float, has_products: bool, tf32: bool) -> Cause | None:
+def _hardware_cause(hardware: Device, dtype: torch.dtype, gain: float, has_products: bool, tf32: bool) -> Cause | None:
     if hardware.fast_fp16 is False and not hardware.fast_bf16:
         needed = (
             "Tensor Cores, from compute capability 7.0" if hardware.kind == "cuda" else "AVX-512 BF16 or FP16, or AMX"
         )
         return Cause("hardware", 1.0, f"No fast 16-bit hardware: {hardware.name} lacks {needed}.")
     if has_products and gain < _WORTHWHILE:
-        return Cause(
-            "hardware", 1.0, f"No fast 16-bit hardware for these shapes: they run at {gain:.2f}x fp32's speed."
-        )
+        speed = f"in {_SHORT[_name(dtype)]}, they run at {gain:.2f}x fp32's speed"
+        return Cause("hardware", 1.0, f"No fast 16-bit hardware for these shapes: {speed}.")
     if hardware.fast_fp16 is False:
         return Cause("hardware", 0.0, f"{hardware.name} is slow in fp16, and fast in bf16: install(dtype='bfloat16').")
     if tf32 and has_products and gain < _NOMINAL:

@@ -6,6 +6,7 @@ import os
 import sys
 import time
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,6 +14,8 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from ... import core
+from ...core.base.compat import NARROW
 from ...core.base.containers import tensors_in
 from ...patching import Args, Function, Kwargs
 
@@ -26,6 +29,11 @@ _COPIES = frozenset("_foreach_copy_ _to_copy copy_ to type_as".split())
 _PRODUCTS = frozenset("addbmm addmm addmv baddbmm bmm mm mv _addmm_activation _trilinear".split())
 _PRODUCT_WORDS = ("convolution", "_rnn", "scaled_dot_product", "_attention_")
 _LIBRARIES = (os.path.dirname(torch.__file__), os.path.dirname(__file__))
+_CORE = Path(core.__file__).parent
+_BOOKKEEPERS = (str(_CORE / "copies"), str(_CORE / "training"))
+# Code in these places only passes an op on.
+_BETWEEN = (*_LIBRARIES, str(_CORE / "base"), str(_CORE / "casts"))
+_OPTIMIZERS = os.path.join(_LIBRARIES[0], "optim", "")
 
 
 @dataclass(frozen=True)
@@ -39,6 +47,8 @@ class Op:
     sync_site: str | None
     # This is the module in whose forward the op ran, as `OpCounter.label` gave it at the time.
     label: torch.nn.Module | None
+    # Only mixed precision needs it: it converts to or from 16 bits, or is amp's own work on gradients and masters.
+    is_cast: bool = False
 
 
 @dataclass(frozen=True)
@@ -84,15 +94,17 @@ class OpCounter(TorchDispatchMode):
         seconds = time.perf_counter() - start
         product = name in _PRODUCTS or any(word in name for word in _PRODUCT_WORDS)
         site = self._caller() if self._waits(func, args, kwargs, result) else None
-        self.ops.append(Op(func, seconds, product, _shapes((args, kwargs)) if product else None, site, self.label))
+        is_cast = name in _COPIES and any(_is_cast(*pair) for pair in _copied(name, args, result))
+        is_cast = is_cast or (not product and _is_bookkeeping())
+        shapes = _shapes((args, kwargs)) if product else None
+        self.ops.append(Op(func, seconds, product, shapes, site, self.label, is_cast))
         return result
 
     def _waits(self, func: OpOverload, args: Args, kwargs: Kwargs, result: object) -> bool:
         """Whether the host waits for the device in this op. On a CPU, whether it would if that were a GPU."""
         name = func.overloadpacket.__name__
         if name in _COPIES:
-            targets, sources = (args[0], args[1]) if name.endswith("_") else (result, args[0])
-            pairs = zip(tensors_in(targets), tensors_in(sources))
+            pairs = _copied(name, args, result)
             crosses = any(_on_host(target) != _on_host(source) and target.numel() for target, source in pairs)
             given = {**{each.name: arg for each, arg in zip(func._schema.arguments, args)}, **kwargs}
             return crosses and not given.get("non_blocking")
@@ -110,6 +122,27 @@ class OpCounter(TorchDispatchMode):
                 return None
             frame = frame.f_back
         return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+
+
+def _copied(name: str, args: Args, result: object) -> list[tuple[Tensor, Tensor]]:
+    """Each target of a copy, with its source."""
+    targets, sources = (args[0], args[1]) if name.endswith("_") else (result, args[0])
+    return list(zip(tensors_in(targets), tensors_in(sources)))
+
+
+def _is_cast(target: Tensor, source: Tensor) -> bool:
+    are_floats = target.is_floating_point() and source.is_floating_point()
+    return are_floats and (target.dtype in NARROW) != (source.dtype in NARROW)
+
+
+def _is_bookkeeping() -> bool:
+    """Whether ampshim asked for the op that is being dispatched, and not the script or its optimizer."""
+    frame = sys._getframe(1)
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(_BETWEEN):
+        if frame.f_code.co_filename.startswith(_OPTIMIZERS):
+            return False
+        frame = frame.f_back
+    return frame.f_code.co_filename.startswith(_BOOKKEEPERS)
 
 
 def _on_host(tensor: Tensor) -> bool:

@@ -1,4 +1,4 @@
-"""`ampshim.explain`, for a model, a step function or a whole script."""
+"""`ampshim.explain`, for a model or a step function."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from typing import Any, Callable, Iterable
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ...core import hardware
 from ...core.base.containers import tensors_in
@@ -15,7 +14,7 @@ from ...core.base.protocols import Optimizer
 from ...core.base.state import current, installation
 from ...core.casts import weight_cache
 from ...core.training.attaching import cycle_of
-from ...patching import Args, Function, Kwargs, Patches
+from ...patching import Function, Patches
 from .causes import Explanation, judge
 from .recording import Recorder, Recording
 from .snapshot import all_training_state, preserved
@@ -23,10 +22,6 @@ from .snapshot import all_training_state, preserved
 
 class NothingMeasured(RuntimeError):
     pass
-
-
-class _Enough(BaseException):
-    """Ends a watched script. It is no Exception, so that the script's own handlers let it by."""
 
 
 def explain(
@@ -62,42 +57,10 @@ def explain(
         with preserved(state), torch.enable_grad():
             recording = _record(step, _device_of([model] if model is not None else state), steps)
             recording.roots += [] if model is None else [model]
-            return _judge(recording, device)
+            return conclude(recording, device)
     finally:
         quiet.undo()
         weight_cache.clear()
-
-
-def explain_script(start: Callable[[], None], steps: int) -> Explanation:
-    """Run a script until enough optimizer steps have gone by."""
-    _check_steps(steps)
-    watched: list[tuple[Optimizer, Recorder]] = []
-
-    def after_step(optimizer: Optimizer, args: Args, kwargs: Kwargs) -> None:
-        if not watched:
-            watched.append((optimizer, Recorder(optimizer.param_groups[0]["params"][0].device, steps)))
-        # A script may have several optimizers, so a training step is counted from one step of the first to its next.
-        if optimizer is watched[0][0] and not watched[0][1].tick():
-            raise _Enough
-
-    hook = register_optimizer_step_post_hook(after_step)
-    try:
-        start()
-    except _Enough:
-        pass
-    except SystemExit as exit:
-        if exit.code:
-            raise
-    finally:
-        hook.remove()
-        for _, recorder in watched:
-            recorder.close()
-    if not watched or not watched[0][1].recording.clocked:
-        raise NothingMeasured(
-            "The script ended before its third optimizer.step(), so there was nothing to measure. Give it arguments "
-            "under which it trains in this process, or call ampshim.explain(model, batch)."
-        )
-    return _judge(watched[0][1].recording, None)
 
 
 def _check_steps(steps: int) -> None:
@@ -105,7 +68,7 @@ def _check_steps(steps: int) -> None:
         raise ValueError(f"steps must be a whole number of 1 or more, not {steps!r}.")
 
 
-def _judge(recording: Recording, described: hardware.Device | None) -> Explanation:
+def conclude(recording: Recording, described: hardware.Device | None) -> Explanation:
     if not all(recording.counted):
         raise NothingMeasured("The step ran no torch ops. Pass a function that runs forward and backward once.")
     return judge(recording, described or hardware.describe(recording.device), measured_on_it=described is None)

@@ -23,6 +23,10 @@ def clock() -> float:
     return time.perf_counter() - queued
 
 
+def _shapes_in(value: object) -> list[tuple[int, ...]]:
+    return [tuple(tensor.shape) for tensor in tensors_in(value) if not tensor.is_nested]
+
+
 @dataclass
 class Recording:
     device: torch.device
@@ -32,8 +36,10 @@ class Recording:
     counted: list[list[Op]] = field(default_factory=list)
     # These are the outermost modules that were called.
     roots: list[torch.nn.Module] = field(default_factory=list)
-    # This maps the id of each module that was called to the shape of its first input.
+    # This maps the id of each module that was called to the shape of its first input, in the order of the calls.
     inputs: dict[int, tuple[int, ...]] = field(default_factory=dict)
+    # These are the shapes of all that went into the outermost modules, and of all that came out.
+    outer_shapes: set[tuple[int, ...]] = field(default_factory=set)
 
 
 class Recorder:
@@ -85,13 +91,14 @@ class Recorder:
     def _enter(self, module: torch.nn.Module, args: Args) -> None:
         if not self._stack and not any(module is root for root in self.recording.roots):
             self.recording.roots.append(module)
-        for tensor in tensors_in(args)[:1]:
-            self.recording.inputs[id(module)] = tuple(tensor.shape)
+        self.recording.inputs[id(module)] = next(iter(_shapes_in(args)), ())
         self._stack.append(module)
         self._label()
 
     def _leave(self, module: torch.nn.Module, args: Args, result: object) -> None:
         del self._stack[-1:]
+        if not self._stack:
+            self.recording.outer_shapes.update(_shapes_in((args, result)))
         self._label()
 
     def _label(self) -> None:

@@ -1,13 +1,17 @@
-"""The layers whose sizes keep them off Tensor Cores, which want multiples of 8."""
+"""The layers whose sizes keep them off Tensor Cores, which want multiples of 8.
+
+Only a size that is seen to lie between two layers is named, since any other may be set by the data or the task.
+"""
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
-from typing import Iterator, Mapping, Sequence
+from typing import Iterator, NamedTuple
 
 from torch import nn
 from torch.nn.modules.conv import _ConvNd
+
+from .recording import Recording
 
 _MULTIPLE = 8
 
@@ -20,17 +24,29 @@ class Misfit:
     nearest: int
 
 
-def misfits(roots: Sequence[nn.Module], inputs: Mapping[int, tuple[int, ...]]) -> dict[nn.Module, list[Misfit]]:
-    """The sizes that miss Tensor Cores, for each module that ran."""
+class _Layer(NamedTuple):
+    name: str
+    module: nn.Module
+    # These are the widths of its input and of its output.
+    takes: int
+    gives: int
+
+
+def misfits(recording: Recording) -> dict[nn.Module, list[Misfit]]:
+    """The sizes that miss Tensor Cores and are free to change, for each module that ran."""
+    layers = _layers(recording)
+    fixed = _fixed_widths(layers, recording)
     found: dict[nn.Module, list[Misfit]] = {}
-    # The largest model is walked first, so that a layer gets its full name even if it was also called on its own.
-    for root in sorted(roots, key=lambda root: -len(list(root.modules()))):
-        for name, module in root.named_modules():
-            if id(module) in inputs and module not in found:
-                sizes = [(what, size) for what, size in _sizes(module, inputs[id(module)]) if size % _MULTIPLE]
-                found[module] = [
-                    Misfit(name or type(module).__name__, what, size, nearest(size)) for what, size in sizes
-                ]
+    for layer, after in zip(layers, [*layers[1:], None]):
+        feeds_next = after is not None and after.takes == layer.gives
+        sizes = [
+            *(_input_sizes(layer.module) if layer.takes not in fixed else ()),
+            *(_output_sizes(layer.module) if layer.gives not in fixed and feeds_next else ()),
+            *_batch_sizes(layer.module, recording),
+        ]
+        found[layer.module] = [
+            Misfit(layer.name, what, size, nearest(size)) for what, size in sizes if size % _MULTIPLE
+        ]
     return {module: items for module, items in found.items() if items}
 
 
@@ -38,19 +54,74 @@ def nearest(size: int) -> int:
     return max(_MULTIPLE, (size + _MULTIPLE // 2) // _MULTIPLE * _MULTIPLE)
 
 
-def _sizes(module: nn.Module, input_shape: tuple[int, ...]) -> Iterator[tuple[str, int]]:
+def _layers(recording: Recording) -> list[_Layer]:
+    """The layers that can change a width, in the order in which they first ran."""
+    named: dict[int, tuple[str, nn.Module]] = {}
+    # The largest model is walked first, so that a layer gets its full name even if it was also called on its own.
+    for root in sorted(recording.roots, key=lambda root: -len(list(root.modules()))):
+        for name, module in root.named_modules():
+            named.setdefault(id(module), (name or type(module).__name__, module))
+    ran = [named[key] for key in recording.inputs if key in named]
+    return [_Layer(name, module, *widths) for name, module in ran for widths in [_widths(module)] if widths]
+
+
+def _widths(module: nn.Module) -> tuple[int, int] | None:
+    if isinstance(module, nn.Linear):
+        return module.in_features, module.out_features
+    if isinstance(module, _ConvNd):
+        return module.in_channels, module.out_channels
+    if isinstance(module, nn.RNNBase):
+        return module.input_size, (module.proj_size or module.hidden_size) * (1 + module.bidirectional)
+    if isinstance(module, nn.RNNCellBase):
+        return module.input_size, module.hidden_size
+    if isinstance(module, nn.MultiheadAttention):
+        return module.embed_dim, module.embed_dim
+    if isinstance(module, (nn.Embedding, nn.EmbeddingBag)):
+        return module.num_embeddings, module.embedding_dim
+    return None
+
+
+def _fixed_widths(layers: list[_Layer], recording: Recording) -> set[int]:
+    """A skip connection ties layers of one width together, so a width that is fixed anywhere is fixed everywhere."""
+    fixed = {size for shape in recording.outer_shapes for size in shape} | {layer.gives for layer in layers[-1:]}
+    made: set[int] = set()
+    for layer in layers:
+        if layer.takes not in made:
+            fixed.add(layer.takes)
+        made.add(layer.gives)
+    return fixed
+
+
+def _input_sizes(module: nn.Module) -> Iterator[tuple[str, int]]:
     if isinstance(module, nn.Linear):
         yield "in_features", module.in_features
-        yield "out_features", module.out_features
-        yield "batch size", math.prod(input_shape[:-1])
-    elif isinstance(module, _ConvNd) and module.groups < max(2, module.in_channels):
-        # Depthwise layers and a first layer's few channels are left out, because cuDNN has special kernels for them.
-        per_group = "" if module.groups == 1 else " per group"
-        if module.in_channels > 4:
-            yield "in_channels" + per_group, module.in_channels // module.groups
-        yield "out_channels" + per_group, module.out_channels // module.groups
+    elif isinstance(module, _ConvNd):
+        # A few channels are left out, because cuDNN has special kernels for them.
+        yield from _channels(module, "in_channels") if module.in_channels > 4 else ()
     elif isinstance(module, (nn.RNNBase, nn.RNNCellBase)):
         yield "input_size", module.input_size
-        yield "hidden_size", module.hidden_size
     elif isinstance(module, nn.MultiheadAttention):
         yield "head_dim", module.head_dim
+
+
+def _output_sizes(module: nn.Module) -> Iterator[tuple[str, int]]:
+    if isinstance(module, nn.Linear):
+        yield "out_features", module.out_features
+    elif isinstance(module, _ConvNd):
+        yield from _channels(module, "out_channels")
+    elif isinstance(module, (nn.RNNBase, nn.RNNCellBase)):
+        yield "hidden_size", module.hidden_size
+
+
+def _channels(module: _ConvNd, name: str) -> Iterator[tuple[str, int]]:
+    # Depthwise layers are left out, because cuDNN has special kernels for them.
+    if module.groups < max(2, module.in_channels):
+        yield name + ("" if module.groups == 1 else " per group"), getattr(module, name) // module.groups
+
+
+def _batch_sizes(module: nn.Module, recording: Recording) -> Iterator[tuple[str, int]]:
+    """Rows are a batch only if the model was given that many. Otherwise they count tokens or pixels too."""
+    shape = recording.inputs[id(module)]
+    if isinstance(module, nn.Linear) and len(shape) == 2:
+        if any(recording.inputs.get(id(root), ())[:1] == shape[:1] for root in recording.roots):
+            yield "batch size", shape[0]
