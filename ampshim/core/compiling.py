@@ -28,7 +28,7 @@ from .casts.regions import ENTERS_A_REGION
 _OLDEST = (2, 9)
 _BACKEND = "inductor"
 # By default, a hook that is put on a layer after the first call would never run.
-_DYNAMO = {"skip_nnmodule_hook_guards": False, "suppress_errors": False}
+_DYNAMO: dict[str, Any] = {"skip_nnmodule_hook_guards": False, "suppress_errors": False}
 _AUTOGRAD = {
     # O1 does not cast a backward pass. By default, that of an fp32 region would be compiled in 16 bits.
     "backward_pass_autocast": "off",
@@ -130,30 +130,31 @@ class Compiled:
         return result
 
     def _run_compiled(self, inner: Function | None, module: torch.nn.Module, args: Args, kwargs: Kwargs) -> Any:
-        from torch._dynamo import config as dynamo
-        from torch._functorch import config as autograd
-
         # torch.compile does not notice all that a new level changes.
         if current.level is not self._level:
             # torch keeps graphs, and counts recompilations, by code object, so each model gets one of its own.
             entry = FunctionType(_entry.__code__.replace(), globals())
+            # `config.patch` would cost as much as a small model's call, and leaves a context variable behind each time.
+            self._configure = torch._dynamo.config._make_closure_patcher(**_DYNAMO)
             self._function, self._level = torch.compile(entry, fullgraph=True, backend=_lower), current.level
+        restore = self._configure()
         before, thread.in_compiled_call = thread.in_compiled_call, True
         try:
-            with dynamo.patch(_DYNAMO), autograd.patch(_AUTOGRAD):
-                return self._function(inner, module, args, kwargs)
+            return self._function(inner, module, args, kwargs)
         finally:
             thread.in_compiled_call = before
+            restore()
 
 
 def _lower(graph: torch.fx.GraphModule, inputs: list[Tensor]) -> Function:
-    from torch._inductor import config
+    from torch._functorch import config as autograd
+    from torch._inductor import config as inductor
 
     # The tensors with which torch lowers a graph have a `cpu` method of their own, which O1's does not reach.
     nodes = [node for part in graph.modules() if isinstance(part, torch.fx.GraphModule) for node in part.graph.nodes]
     if current.level.is_o1 and any(node.op == "call_method" and node.target == "cpu" for node in nodes):
         raise NotImplementedError("it calls .cpu(), which gives fp32 at O1")
-    with config.patch(_INDUCTOR):
+    with autograd.patch(_AUTOGRAD), inductor.patch(_INDUCTOR):
         return torch._dynamo.lookup_backend(_BACKEND)(graph, inputs)
 
 

@@ -1,6 +1,7 @@
 """`install(compile=True)` and `ampshim run --compile`."""
 
 import contextlib
+import contextvars
 import copy
 import gc
 import pickle
@@ -173,6 +174,14 @@ def test_a_forward_that_the_model_has_of_its_own_is_compiled_and_copied(amp, bac
     nn.init.zeros_(twin.weight)
     assert close(net(ones()), 2) and close(twin(ones()), 0) and backend.runs == 1
     assert twin.forward.__self__ is twin
+
+
+def test_a_call_leaves_no_context_variable_behind(amp, backend):
+    net, counts = initialize(amp, "O1")[0], []
+    for _ in range(3):
+        net(ones())
+        counts.append(len(contextvars.copy_context()))
+    assert counts[1] == counts[2] and backend.runs == 3
 
 
 def test_a_deleted_model_is_freed(amp, backend):

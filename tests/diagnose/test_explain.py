@@ -168,6 +168,15 @@ def test_waiting_for_data_comes_first(source):
     assert not explanation.helps and kinds(explanation)[0] == "data"
 
 
+def test_with_several_ranks_a_wait_may_be_for_the_others(monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    from ampshim.diagnose.speed.causes import judge
+    from ampshim.diagnose.speed.recording import Recording
+
+    recording = Recording(torch.device("cpu"), clocked=[(1.0, 0.9)], counted=[[]])
+    assert "Waiting for data or for other ranks: 90%" in str(judge(recording, V100, measured_on_it=False))
+
+
 def test_little_time_in_products_bounds_the_gain():
     model = nn.Sequential(nn.Linear(8, 8), *[nn.Softplus() for _ in range(20)])
     explanation = ampshim.explain(model, torch.ones(2**15, 8), device=V100, steps=3)

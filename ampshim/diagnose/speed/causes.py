@@ -112,7 +112,8 @@ def judge(recording: Recording, hardware: Device, *, measured_on_it: bool) -> Ex
         and Cause(
             "data",
             data,
-            f"Waiting for data: {data:.0%} of the step. Give the DataLoader more workers, or prepare the data ahead.",
+            f"Waiting for data{' or for other ranks' if recording.ranks > 1 else ''}: {data:.0%} of the step. "
+            "Give the DataLoader more workers, or prepare the data ahead.",
         ),
         host >= 2 * _NOTABLE
         and Cause(

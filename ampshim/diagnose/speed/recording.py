@@ -10,6 +10,7 @@ import torch
 from torch.nn.modules import module as hooks
 
 from ...core.base.containers import tensors_in
+from ...core.base.messages import world_size
 from ...core.torch_patches.applying import When, apply
 from ...patching import Args, Function, Kwargs, Patches
 from .counting import Op, OpCounter, synchronize
@@ -40,6 +41,8 @@ class Recording:
     inputs: dict[int, tuple[int, ...]] = field(default_factory=dict)
     # These are the shapes of all that went into the outermost modules, and of all that came out.
     outer_shapes: set[tuple[int, ...]] = field(default_factory=set)
+    # This is read at the start, since a script may end its process group as it is stopped.
+    ranks: int = field(default_factory=world_size)
 
 
 class Recorder:
