@@ -16,7 +16,8 @@ from ampshim.installer.detection import Kind, find_apex
 from ampshim.patching import Patches
 
 from . import stand_in
-from .workloads import WORKLOADS, Setting
+from .models import Setting
+from .workloads import WORKLOADS, Size
 
 
 class Unavailable(Exception):
@@ -46,7 +47,7 @@ ARMS = [
         for library in ("stock", "apex", "builtin")
         for level in ("O1", "O2", "O3")
     ),
-    Arm("native", dtype="fp16", workaround=True),
+    *(Arm("native", dtype=dtype, workaround=True) for dtype in ("fp16", "bf16")),
     Arm("stock", "O1", "fp16", workaround=True),
 ]
 
@@ -54,16 +55,19 @@ ARMS = [
 class Trainer:
     """Sets one arm up for one workload. It changes the process, so each needs its own."""
 
-    def __init__(self, arm: Arm, workload: str, device: torch.device, size: int, apex_path: str | None) -> None:
+    def __init__(self, arm: Arm, workload: str, device: torch.device, size: Size, apex_path: str | None) -> None:
         self.arm, self.device = arm, device
         self.dtype = torch.bfloat16 if arm.dtype == "bf16" else torch.float16
         self.setup_only = Patches()
         self._check_hardware()
-        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = arm.library == "tf32"
+        # Every other arm keeps torch's defaults, since those are what a user's script runs with.
+        if arm.library == "tf32":
+            torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = True
         self.amp: Any
         self.amp, level = self._import_amp(apex_path) if arm.level else (None, "")
         torch.manual_seed(0)
-        self.task = WORKLOADS[workload](Setting(size, self._fp32_region(), arm.workaround)).to(device)
+        setting = Setting(WORKLOADS[workload].shape(size), self._fp32_region(), arm.workaround)
+        self.task = WORKLOADS[workload].build(setting).to(device)
         self.batch = tuple(tensor.to(device) for tensor in self.task.batch)
         kernels: dict[str, Any] = {"fused": True} if self.task.fused else {"foreach": True}
         self.optimizers = [torch.optim.SGD(part.parameters(), self.task.lr, **kernels) for part in self.task.parts()]
@@ -89,7 +93,7 @@ class Trainer:
             raise Unavailable(f"{apex.kind.value}; --apex names a source tree")
         level = arm.level if arm.dtype == "fp16" else {"O1": "O4", "O2": "O5"}.get(arm.level)
         if level is None or (arm.dtype == "bf16" and apex.vendor != "ROCm"):
-            raise Unavailable("this apex has no such level in bf16")
+            raise Unavailable("real apex has no such level in bf16")
         if self.device.type == "cpu":
             stand_in.for_steps(Patches())
             stand_in.for_setup(self.setup_only)
@@ -102,9 +106,7 @@ class Trainer:
     def _fp32_region(self) -> Callable[[], Any]:
         if self.arm.library == "native":
             return lambda: torch.autocast(self.device.type, enabled=False)
-        if self.arm.library == "stock":
-            return self.amp.disable_casts
-        return ampshim.fp32 if self.arm.level else contextlib.nullcontext
+        return self.amp.disable_casts if self.arm.level else contextlib.nullcontext
 
     def step(self) -> Tensor:
         for turn, optimizer in enumerate(self.optimizers):

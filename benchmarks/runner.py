@@ -3,29 +3,29 @@
 from __future__ import annotations
 
 import concurrent.futures
+import contextlib
+import dataclasses
 import multiprocessing
 import os
 import statistics
-from dataclasses import dataclass
-from typing import Any, Callable
-
-import torch
+import time
+from typing import Any, Callable, Iterator
 
 from . import worker
 from .arms import Arm
+from .plan import Plan
+from .workloads import WORKLOADS, Size
 
 # How far an arm's loss may be from fp32's, for its time to be compared.
 _TOLERANCE = {"": 0.01, "fp16": 0.02, "bf16": 0.05}
+# However slow its steps are, a workload gets this many rounds.
+_FEWEST_ROUNDS = 5
+# A CPU's step that takes this many seconds is not slowed by cold caches, so it needs no untimed one before it.
+_LONG_STEP = 0.05
 
 
-@dataclass(frozen=True)
-class Plan:
-    device: torch.device
-    size: int
-    rounds: int
-    round_seconds: float
-    endurance_steps: int
-    apex_path: str | None
+def _is_tiny(workload: str, plan: Plan) -> bool:
+    return plan.size is Size.QUICK or WORKLOADS[workload].launch_bound
 
 
 class _Process:
@@ -38,7 +38,8 @@ class _Process:
         self.arm, self.workload = arm, workload
         self.result: dict[str, Any] = {"workload": workload, "arm": arm.name, "status": "ok", "times": []}
         self.pipe, theirs = context.Pipe()
-        threads = 1 if workload.startswith("mlp") else None
+        # A second thread has nothing to do in a tiny model, and waiting for it adds noise.
+        threads = 1 if _is_tiny(workload, plan) else None
         setup = (arm, workload, plan.device, plan.size, plan.apex_path)
         self.process = context.Process(target=worker.serve, args=(theirs, threads, *setup), daemon=True)
         self.process.start()
@@ -70,43 +71,84 @@ class _Process:
         self.process.join()
 
 
-def measure(jobs: list[tuple[str, Arm]], plan: Plan, advance: Callable[[float], None]) -> list[dict[str, Any]]:
-    """Time (workload, arm) pairs against each other. Each workload's first arm is fp32.
-
-    `advance` is told of each share of the work that is done.
-    """
-    processes: list[_Process] = []
-    fp32: dict[str, _Process] = {}
-    try:
-        for workload, arm in jobs:
-            processes.append(_Process(arm, workload, plan))
-        # Most of a worker's start goes on setting CUDA up, which they can all do at once.
-        with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
-            try:
-                for process, losses in zip(processes, pool.map(lambda each: each.ask("warm_up"), processes)):
-                    process.result["losses"] = losses
-                    _check_losses(process, fp32.setdefault(process.workload, process))
-                    advance(0.3 / len(jobs))
-            except BaseException:
-                for process in processes:  # or the pool would wait for their answers
-                    process.process.kill()
-                raise
-        steps = [max(1, round(plan.round_seconds / (each.ask("time_steps", 2) or 1))) for each in processes]
-        for index in range(plan.rounds):
-            # One arm runs at a time. Turning the order round evens out drift in the machine's speed.
-            for process, count in list(zip(processes, steps))[:: -1 if index % 2 else 1]:
-                process.result["times"].append(process.ask("time_steps", count))
-            advance(0.7 / plan.rounds)
+def measure(workloads: tuple[str, ...], plan: Plan, advance: Callable[[float], None]) -> list[dict[str, Any]]:
+    """Time the plan's arms on these workloads, all in the same rounds. `advance` is told of each share that is done."""
+    with _started([(name, arm) for name in workloads for arm in plan.timed(name)], plan) as processes:
+        advance(0.3)
+        _take_turns([each for each in processes if each.alive], plan, lambda share: advance(0.7 * share))
         for process in processes:
             process.result.update(process.ask("count") or {})
             if process.alive and not process.result.pop("finite"):
                 process.drop("disagrees", "the loss stopped being finite")
-            if process.workload == "mlp" and process.arm.library in ("apex", "builtin") and process.arm.level != "O3":
+            ours = process.arm.library in ("apex", "builtin") and process.arm.level != "O3"
+            if plan.endurance_steps and process.workload == "mlp" and ours:
                 process.result["endurance"] = process.ask("endure", plan.endurance_steps)
+    fp32 = {each.workload: each.result for each in processes if each.arm.library == "fp32"}
+    results = [_summarize(each.result, fp32[each.workload]) for each in processes]
+    return results + [result for name in workloads for result in _try_out(name, plan)]
+
+
+def _try_out(workload: str, plan: Plan) -> list[dict[str, Any]]:
+    """An arm that is too slow to time at the plan's size still shows, on a tiny model, whether it crashes."""
+    arms = plan.tried(workload)
+    if not arms:
+        return []
+    jobs = [(workload, arm) for arm in (Arm("fp32"), *arms)]
+    with _started(jobs, dataclasses.replace(plan, size=Size.QUICK)) as (fp32, *processes):
+        for process in (each for each in processes if each.alive):
+            process.drop("untimed", "it runs on a tiny model, but real apex has only fp16, which is slow on this CPU")
+    return [_summarize(each.result, fp32.result) for each in processes]
+
+
+@contextlib.contextmanager
+def _started(jobs: list[tuple[str, Arm]], plan: Plan) -> Iterator[list[_Process]]:
+    """Yields a warm process for each (workload, arm), with its losses checked. Each workload's first arm is fp32."""
+    processes: list[_Process] = []
+    try:
+        processes.extend(_Process(arm, workload, plan) for workload, arm in jobs)
+        # Most of a worker's start goes on setting CUDA up, which they can all do at once.
+        for process, facts in zip(processes, _ask_all(processes, "start", os.cpu_count())):
+            process.result.update(facts or {})
+        # Large models that step together would fill a card's memory, or fight over a CPU's cores.
+        small = all(_is_tiny(workload, plan) for workload, _ in jobs)
+        at_once = os.cpu_count() if small else 2 if plan.device.type == "cuda" else 1
+        fp32: dict[str, _Process] = {}
+        for process, losses in zip(processes, _ask_all(processes, "warm_up", at_once)):
+            process.result["losses"] = losses
+            _check_losses(process, fp32.setdefault(process.workload, process))
+        yield processes
     finally:
         for process in processes:
             process.close()
-    return [_summarize(process.result, fp32[process.workload].result) for process in processes]
+
+
+def _ask_all(processes: list[_Process], request: str, at_once: int | None) -> list[Any]:
+    with concurrent.futures.ThreadPoolExecutor(at_once) as pool:
+        try:
+            return list(pool.map(lambda each: each.ask(request), processes))
+        except BaseException:
+            # The pool waits for every answer unless the workers are gone.
+            for process in processes:
+                process.process.kill()
+            raise
+
+
+def _take_turns(processes: list[_Process], plan: Plan, advance: Callable[[float], None]) -> None:
+    on_gpu, turns = plan.device.type == "cuda", []
+    for process in processes:
+        seconds = process.ask("time_steps", 1, on_gpu) or 1
+        if seconds < plan.round_seconds:
+            seconds = process.ask("time_steps", 2) or 1
+        turns.append((process, max(1, round(plan.round_seconds / seconds)), on_gpu or seconds < _LONG_STEP))
+    deadline = time.monotonic() + plan.workload_seconds
+    for index in range(plan.rounds):
+        if index >= _FEWEST_ROUNDS and time.monotonic() > deadline:
+            advance(1 - index / plan.rounds)
+            return
+        # One arm runs at a time. Turning the order round evens out drift in the machine's speed.
+        for process, count, lead_in in turns[:: -1 if index % 2 else 1]:
+            process.result["times"].append(process.ask("time_steps", count, lead_in))
+        advance(1 / plan.rounds)
 
 
 def _check_losses(process: _Process, reference: _Process) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import io
+import sys
 import time
 import warnings
 from multiprocessing.connection import Connection
@@ -31,18 +32,33 @@ def serve(pipe: Connection, threads: int | None, *setup: Any) -> None:
             trainer = None
             for request, *arguments in iter(pipe.recv, None):
                 trainer = trainer or Trainer(*setup)
-                pipe.send(("ok", REQUESTS[request](trainer, *arguments)))
+                answer = REQUESTS[request](trainer, *arguments)
+                _make_room(trainer)
+                pipe.send(("ok", answer))
     except Unavailable as reason:
         pipe.send(("unavailable", str(reason)))
     except Exception as error:
         pipe.send(("crashed", f"{type(error).__name__}: {' '.join(str(error).split())[:140]}"))
 
 
+def _make_room(trainer: Trainer) -> None:
+    """All arms of a workload are alive at once, so one that waits gives what it can back to the card."""
+    if trainer.device.type == "cuda":
+        for optimizer in trainer.optimizers:
+            optimizer.zero_grad()
+        torch.cuda.empty_cache()
+
+
+def start(trainer: Trainer) -> dict[str, Any]:
+    """With its compiled extension, stock apex has far fewer syncs, so a result must say which apex it had."""
+    return {"extension": "amp_C" in sys.modules} if trainer.arm.library == "stock" else {}
+
+
 def warm_up(trainer: Trainer) -> list[float]:
     """Returns the loss before any update, and after a few."""
 
     def weights() -> torch.Tensor:
-        return torch.cat([param.detach().flatten().double() for param in trainer.task.parts()[-1].parameters()])
+        return torch.cat([param.detach().flatten().float() for param in trainer.task.parts()[-1].parameters()])
 
     first, updates = None, 0
     for _ in range(_MOST_STEPS):
@@ -57,20 +73,23 @@ def warm_up(trainer: Trainer) -> list[float]:
     return [first or 0.0, loss]
 
 
-def time_steps(trainer: Trainer, count: int) -> float:
-    trainer.step()  # the caches are cold from the other arms
+def time_steps(trainer: Trainer, count: int, lead_in: bool = True) -> float:
+    # The other arms have left the caches cold, and on a GPU the allocator is empty.
+    if lead_in:
+        trainer.step()
     synchronize(trainer.device)
-    start = time.perf_counter()
+    began = time.perf_counter()
     for _ in range(count):
         trainer.step()
     synchronize(trainer.device)
-    return (time.perf_counter() - start) / count
+    return (time.perf_counter() - began) / count
 
 
 def count(trainer: Trainer) -> dict[str, Any]:
-    # The median of three, since a scale that lives on the device is read back once in a hundred steps.
-    counts = []
-    for _ in range(3):
+    # A scale that lives on the device is read back once in a hundred steps, so this takes the median of three. Two
+    # that agree settle it.
+    counts: list[tuple[int, int]] = []
+    while len(counts) < 2 or (len(counts) == 2 and counts[0] != counts[1]):
         with OpCounter(trainer.device) as counter:
             loss = trainer.step()
         counts.append((len(counter.ops), len(counter.syncs)))
@@ -86,4 +105,4 @@ def endure(trainer: Trainer, steps: int) -> dict[str, Any]:
     return {"steps": steps, "before": before, "after": memory.held(trainer.device)}
 
 
-REQUESTS: dict[str, Any] = {function.__name__: function for function in (warm_up, time_steps, count, endure)}
+REQUESTS: dict[str, Any] = {each.__name__: each for each in (start, warm_up, time_steps, count, endure)}

@@ -1,171 +1,66 @@
-"""The models that are timed. Each is built from a seed, so every arm trains the same one."""
+"""The table of workloads: what each is there to show, and its shape on each kind of device."""
 
 from __future__ import annotations
 
+import enum
 import functools
 from dataclasses import dataclass
-from typing import Any, Callable, ContextManager
+from typing import Callable
 
-import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+from .models import Attention, Conv, Decoder, Gan, Gru, Mlp, Setting, Shape, Stft, Task, Transformer
+
+
+class Size(enum.Enum):
+    QUICK = "quick"
+    # A CPU that emulates the 16-bit type takes tens of times as long over a step, so it gets small batches.
+    SLOW_CPU = "slow-cpu"
+    CPU = "cpu"
+    GPU = "gpu"
 
 
 @dataclass(frozen=True)
-class Setting:
-    # Multiplies widths and batches: 1 for a quick run, 2 on a CPU, 16 on a GPU.
-    size: int
-    # This arm's way to run a part in fp32.
-    fp32: Callable[[], ContextManager[Any]]
-    # Keep the part that stock apex fails on in fp32, by hand.
-    workaround: bool
+class Workload:
+    build: Callable[[Setting], Task]
+    # There is one for each Size, in its order.
+    shapes: tuple[Shape, ...]
+    # This is the call on which stock apex fails, if the workload is there for one.
+    fix: str = ""
+    # The model can keep that call in fp32 by hand. Where it cannot, the workaround is to stay at O1.
+    by_hand: bool = False
+    launch_bound: bool = False
+    default: bool = True
+
+    def shape(self, size: Size) -> Shape:
+        return self.shapes[list(Size).index(size)]
 
 
-class Task(nn.Module):
-    """A model whose forward returns its loss, given the batch."""
-
-    batch: tuple[Tensor, ...]
-    lr = 0.01
-    fused = False
-
-    def __init__(self, setting: Setting) -> None:
-        super().__init__()
-        self.setting = setting
-
-    def parts(self) -> list[nn.Module]:
-        """One for each optimizer. With several, forward takes the number of the one whose turn it is."""
-        return [self]
-
-    def delicate(self, function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
-        if not self.setting.workaround:
-            return function(*tensors)
-        with self.setting.fp32():
-            return function(*[tensor.float() for tensor in tensors])
+def _unaligned(shapes: tuple[Shape, ...]) -> tuple[Shape, ...]:
+    return tuple(shape._replace(width=shape.width - 3) for shape in shapes)
 
 
-def _mse(output: Tensor, target: Tensor) -> Tensor:
-    return F.mse_loss(output.float(), target.float())
+_GAN = Shape(32, 2, 16), Shape(512, 2, 128), Shape(1024, 3, 512), Shape(1024, 4, 4096)
+_ATTENTION = Shape(16, 1, 2, 16), Shape(512, 1, 2, 96), Shape(512, 2, 4, 256), Shape(768, 4, 16, 512)
+_STFT = Shape(16, 2, 4, 16), Shape(512, 3, 4, 64), Shape(512, 6, 8, 128), Shape(1024, 6, 32, 256)
+_GRU = Shape(16, 2, 4, 8), Shape(256, 2, 8, 24), Shape(512, 2, 64, 24), Shape(1024, 2, 64, 100)
+_LARGE_CONV = Shape(16, 4, 8, 8), Shape(256, 4, 4, 48), Shape(256, 4, 16, 256), Shape(512, 4, 32, 512)
+_SMALL_CONV = Shape(16, 4, 8, 8), Shape(32, 4, 8, 16), Shape(32, 4, 8, 16), Shape(256, 4, 8, 128)
+_TRANSFORMER = Shape(32, 2, 2, 16), Shape(512, 2, 2, 64), Shape(512, 2, 8, 128), Shape(512, 6, 16, 256)
+_DECODER = Shape(16, 2, 4, 4), Shape(256, 2, 8, 16), Shape(512, 2, 32, 24), Shape(768, 2, 64, 32)
+_MLP, _DEEP_MLP = (Shape(16, 20, 8),) * len(Size), (Shape(16, 200, 8),) * len(Size)
 
-
-class Mlp(Task):
-    """Launch-bound at any size: what is measured is the library's own cost."""
-
-    def __init__(self, setting: Setting, depth: int = 20, fused: bool = False) -> None:
-        super().__init__(setting)
-        self.net = nn.Sequential(*[layer for _ in range(depth) for layer in (nn.Linear(16, 16), nn.ReLU())])
-        self.batch, self.fused = (torch.randn(8, 16), torch.randn(8, 16)), fused
-
-    def forward(self, data: Tensor, target: Tensor) -> Tensor:
-        return _mse(self.net(data), target)
-
-
-class Conv(Task):
-    """A generative model of conv1d, batch norm and linear layers."""
-
-    def __init__(self, setting: Setting, aligned: bool, large: bool) -> None:
-        super().__init__(setting)
-        width, batch = 16 * setting.size - (0 if aligned else 3), 8 * setting.size if large else 8
-        blocks = [(nn.Conv1d(width, width, 3, padding=1), nn.BatchNorm1d(width), nn.ReLU()) for _ in range(4)]
-        self.convs = nn.Sequential(*[layer for block in blocks for layer in block])
-        self.head = nn.Sequential(nn.Linear(width, width), nn.ReLU(), nn.Linear(width, width))
-        self.batch = (torch.randn(batch, width, 8 * setting.size),)
-
-    def forward(self, data: Tensor) -> Tensor:
-        return _mse(self.head(self.convs(data).transpose(1, 2)), data.transpose(1, 2))
-
-
-class Stft(Task):
-    def __init__(self, setting: Setting) -> None:
-        super().__init__(setting)
-        width = 16 * setting.size
-        self.net = nn.Sequential(nn.Linear(width, 4 * width), nn.Tanh(), nn.Linear(4 * width, 16 * width))
-        self.batch = torch.randn(4 * setting.size, width), torch.randn(4 * setting.size, 16 * width)
-
-    def forward(self, code: Tensor, wave: Tensor) -> Tensor:
-        def spectrum(signal: Tensor) -> Tensor:
-            window = torch.hann_window(48, dtype=signal.dtype, device=signal.device)
-            return torch.stft(signal, 48, window=window, return_complex=True).abs()
-
-        return F.l1_loss(self.delicate(spectrum, self.net(code)), self.delicate(spectrum, wave))
-
-
-class Gan(Task):
-    def __init__(self, setting: Setting) -> None:
-        super().__init__(setting)
-        width, norm = 32 * setting.size, nn.utils.parametrizations.spectral_norm
-        self.generator = nn.Sequential(nn.Linear(width, width), nn.ReLU(), nn.Linear(width, width))
-        self.critic = nn.Sequential(norm(nn.Linear(width, width)), nn.LeakyReLU(), norm(nn.Linear(width, 8)))
-        self.batch = torch.randn(16 * setting.size, width), torch.randn(16 * setting.size, width)
-
-    def parts(self) -> list[nn.Module]:
-        return [self.critic, self.generator]
-
-    def forward(self, noise: Tensor, real: Tensor, turn: int) -> Tensor:
-        fake = self.generator(noise)
-        if turn == 1:
-            return F.softplus(-self.delicate(self.critic, fake).float()).mean()
-        on_fake, on_real = self.delicate(self.critic, torch.cat([fake.detach(), real])).float().chunk(2)
-        return F.softplus(on_fake).mean() + F.softplus(-on_real).mean()
-
-
-class Attention(Task):
-    """With `wide_scores`, it is the workload of the fp32 region, and its scores are kept in fp32 on purpose."""
-
-    def __init__(self, setting: Setting, wide_scores: bool = False) -> None:
-        super().__init__(setting)
-        width, self.wide_scores = 16 * setting.size, wide_scores
-        self.project, self.out = nn.Linear(width, 3 * width), nn.Linear(width, width)
-        self.batch = (torch.randn(2 * setting.size, 16 * setting.size, width),)
-
-    def forward(self, data: Tensor) -> Tensor:
-        query, key, value = self.project(data).chunk(3, dim=-1)
-        if self.wide_scores:
-            with self.setting.fp32():
-                scores = query.float() @ key.float().transpose(1, 2)
-            mixed = F.softmax(scores / data.shape[-1] ** 0.5, dim=-1).to(value.dtype) @ value
-        else:
-            weights = F.softmax(torch.einsum("bic,bjc->bij", query, key).float() / data.shape[-1] ** 0.5, dim=-1)
-            mixed = self.delicate(functools.partial(torch.einsum, "bij,bjc->bic"), weights, value)
-        return _mse(self.out(mixed), data)
-
-
-class Gru(Task):
-    def __init__(self, setting: Setting) -> None:
-        super().__init__(setting)
-        width = 16 * setting.size
-        self.front, self.gru = nn.Linear(width, width), nn.GRU(width, width, num_layers=2)
-        self.batch = (torch.randn(4 * setting.size, 8 * setting.size, width),)
-
-    def forward(self, frames: Tensor) -> Tensor:
-        return _mse(self.delicate(lambda hidden: self.gru(hidden)[0], self.front(frames)), frames)
-
-
-class Transformer(Task):
-    def __init__(self, setting: Setting) -> None:
-        super().__init__(setting)
-        width = 32 * setting.size
-        layer = nn.TransformerEncoderLayer(width, max(2, width // 64), 4 * width, dropout=0.0, batch_first=True)
-        self.net = nn.TransformerEncoder(layer, 2 if setting.size < 16 else 6)
-        self.batch = tuple(torch.randn(2 * setting.size, 16 * setting.size, width) for _ in range(2))
-
-    def forward(self, data: Tensor, target: Tensor) -> Tensor:
-        return _mse(self.net(data), target)
-
-
-WORKLOADS: dict[str, Callable[[Setting], Task]] = {
-    "mlp": Mlp,
-    "mlp-deep": functools.partial(Mlp, depth=200),
-    "mlp-fused": functools.partial(Mlp, fused=True),
-    "conv-aligned-small": functools.partial(Conv, aligned=True, large=False),
-    "conv-aligned-large": functools.partial(Conv, aligned=True, large=True),
-    "conv-unaligned-small": functools.partial(Conv, aligned=False, large=False),
-    "conv-unaligned-large": functools.partial(Conv, aligned=False, large=True),
-    "stft-loss": Stft,
-    "spectral-gan": Gan,
-    "einsum-attention": Attention,
-    "gru": Gru,
-    "fp32-region": functools.partial(Attention, wide_scores=True),
-    "transformer": Transformer,
+WORKLOADS = {
+    "spectral-gan": Workload(Gan, _GAN, "dot", by_hand=True),
+    "einsum-attention": Workload(Attention, _ATTENTION, "einsum", by_hand=True),
+    "stft-loss": Workload(Stft, _STFT, "stft", by_hand=True),
+    "gru": Workload(Gru, _GRU, "RNNs", by_hand=True),
+    "fp32-region": Workload(functools.partial(Attention, wide_scores=True), _ATTENTION, "disable_casts"),
+    "conv-aligned-large": Workload(Conv, _LARGE_CONV),
+    "conv-unaligned-large": Workload(Conv, _unaligned(_LARGE_CONV), default=False),
+    "transformer": Workload(Transformer, _TRANSFORMER),
+    "decoder": Workload(Decoder, _DECODER),
+    "conv-aligned-small": Workload(Conv, _SMALL_CONV, launch_bound=True, default=False),
+    "conv-unaligned-small": Workload(Conv, _unaligned(_SMALL_CONV), launch_bound=True),
+    "mlp": Workload(Mlp, _MLP, launch_bound=True),
+    "mlp-deep": Workload(Mlp, _DEEP_MLP, launch_bound=True, default=False),
+    "mlp-fused": Workload(functools.partial(Mlp, fused=True), _MLP, launch_bound=True),
 }
-# For fp32-region, and for the others too, the fp32 arm is the workaround of leaving the whole model in fp32.
-HAVE_WORKAROUNDS = ("stft-loss", "spectral-gan", "einsum-attention", "gru")

@@ -21,9 +21,10 @@ from typing import Callable, NamedTuple
 ROOT = Path(__file__).resolve().parents[1]
 FILES = ("summary.txt", "doctor.txt", "tests.txt", "benchmarks.txt", "results.json", "results.md", "results.png")
 # The most telling come first, since the time may run out.
-WORKLOADS = """transformer conv-aligned-large mlp gru stft-loss einsum-attention spectral-gan fp32-region
-    conv-unaligned-small mlp-fused conv-aligned-small conv-unaligned-large""".split()
-ARMS = ["tf32", "native-fp16", "native-bf16", "builtin-O[12]-*16", "stock-O[12]-fp16", "apex-O[12]-fp16"]
+WORKLOADS = """transformer conv-aligned-large mlp gru stft-loss einsum-attention spectral-gan fp32-region decoder
+    conv-unaligned-small mlp-fused""".split()
+# These are the benchmarks' default arms on a GPU, and the built-in engine in bf16, which must be seen to work too.
+ARMS = ["native-fp16*", "builtin-O[12]-*16", "stock-O[12]-fp16*", "apex-O[12]-fp16"]
 FIND_GPU = """import torch, wrapt
 print(torch.cuda.get_device_name() if torch.cuda.is_available() else "", torch.__version__, sep="\\n")"""
 # Kept back from the time limit, for stopping a stage and drawing the chart.

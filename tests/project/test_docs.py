@@ -1,6 +1,5 @@
 """The docs' examples run, their generated parts are current, and their links lead somewhere."""
 
-import json
 import re
 
 import pytest
@@ -45,13 +44,18 @@ def test_the_patches_page_is_the_table():
 
 
 @needs_torch(2, 3)
-def test_the_speed_page_is_the_stored_results():
-    from benchmarks import output
+def test_the_figures_and_the_chart_are_the_stored_results():
+    from benchmarks.report import chart
+    from scripts import update_docs
 
-    stored = [json.loads(path.read_text()) for path in sorted((ROOT / "benchmarks/results").glob("*.json"))]
-    assert stored and generated("speed.md") == "\n\n".join(map(output.markdown, stored)), (
-        "run python -m scripts.update_docs"
-    )
+    runs = update_docs.stored_runs()
+    pages = {"README.md": generated("../README.md"), "docs/speed.md": generated("speed.md")}
+    assert pages == update_docs.figures(runs), "run python -m scripts.update_docs"
+    drawn = (ROOT / update_docs.CHART).read_bytes()
+    assert chart.fingerprint(runs[0]).encode() in drawn, "run python -m scripts.update_docs"
+    for name in pages:
+        denied = re.search(r"No figure (here|on this page) comes from a GPU", (ROOT / name).read_text())
+        assert bool(denied) == all(run["device"]["kind"] != "cuda" for run in runs), name
 
 
 def test_the_fixes_page_lists_every_fix():

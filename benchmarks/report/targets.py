@@ -1,10 +1,10 @@
-"""The project's targets for its own overhead, worked out from the results of the MLP workloads."""
+"""The project's targets for its own overhead, worked out from the results of a run."""
 
 from __future__ import annotations
 
 from typing import Any, Callable, NamedTuple
 
-from .runner import ratio
+from ..runner import ratio
 
 
 class Target(NamedTuple):
@@ -39,8 +39,9 @@ def evaluate(results: list[dict[str, Any]]) -> list[Target]:
     def extra_ops(arm: Any, fp32: Any) -> float:
         return float(arm["ops"] - fp32["ops"])
 
-    def peak(arm: Any, other: Any) -> float:
-        return float(arm["peak_bytes"] / other["peak_bytes"])
+    def peak(*arms: str) -> float | None:
+        """The MLP's few kilobytes would show only fixed costs, so memory is the transformer's."""
+        return of(lambda arm, other: arm["peak_bytes"] / other["peak_bytes"], *(f"{arm}@transformer" for arm in arms))
 
     def growth(*arms: Any) -> float:
         return float(max(arm["endurance"]["after"]["bytes"] / arm["endurance"]["before"]["bytes"] for arm in arms))
@@ -58,10 +59,10 @@ def evaluate(results: list[dict[str, Any]]) -> list[Target]:
         Target("Host syncs a step: built-in, fused optimizer", of(syncs, f"{o1}@mlp-fused", f"{o2}@mlp-fused"), 1, 0),
         Target("Ops beyond fp32's: built-in O2, 20 layers", of(extra_ops, o2, "fp32"), 16),
         Target("Ops beyond fp32's: built-in O2, 200 layers", of(extra_ops, f"{o2}@mlp-deep", "fp32@mlp-deep"), 16),
-        Target("Peak memory: built-in O1, against native AMP", of(peak, o1, native), 1.02),
-        Target("Peak memory: apex engine O1, against native AMP", of(peak, apex1, native), 1.02),
-        Target("Peak memory: built-in O2, against stock", of(peak, o2, stock2), 1.00),
-        Target("Peak memory: apex engine O2, against stock", of(peak, apex2, stock2), 1.00),
+        Target("Peak memory: built-in O1, against native AMP", peak(o1, native), 1.02),
+        Target("Peak memory: apex engine O1, against native AMP", peak(apex1, native), 1.02),
+        Target("Peak memory: built-in O2, against stock", peak(o2, stock2), 1.00),
+        Target("Peak memory: apex engine O2, against stock", peak(apex2, stock2), 1.00),
         *(
             Target(f"Time of ten times the layers: {label}", of(ratio, f"{arm}@mlp-deep", arm), 10)
             for label, arm in (

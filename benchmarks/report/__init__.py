@@ -1,0 +1,1 @@
+"""What is made of a run's results. Nothing here measures anything."""
