@@ -120,6 +120,7 @@ def _describe(arguments: argparse.Namespace, plan: Plan) -> dict[str, Any]:
             "rounds": plan.rounds,
             "threads": torch.get_num_threads(),
             "shapes": {name: WORKLOADS[name].shape(plan.size)._asdict() for name in plan.workloads},
+            "memory_shapes": {name: WORKLOADS[name].shape(plan.memory_size(name))._asdict() for name in plan.workloads},
         },
         "results": [],
     }

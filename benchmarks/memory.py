@@ -11,6 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from ampshim.core.base.containers import tensors_in
 
+_PRODUCTS = frozenset("addmm baddbmm bmm convolution convolution_backward mm".split())
+
 
 class _Ledger(TorchDispatchMode):
     """The CPU's allocator keeps no statistics, so this adds up the storages that are alive."""
@@ -38,6 +40,24 @@ class _Ledger(TorchDispatchMode):
         result = func(*args, **(kwargs or {}))
         self._enter(tensors_in(result))
         return result
+
+
+class WideProducts(TorchDispatchMode):
+    """Computes 16-bit products in fp32 and rounds the result, so that a CPU that emulates them can step a large model.
+
+    A ledger that is entered later sees only the 16-bit result, so it counts what it would count without this.
+    """
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        dtypes = {arg.dtype for arg in args if isinstance(arg, torch.Tensor)}
+        # A call of mixed dtypes goes to torch as it is, so that what would crash still does.
+        if func.overloadpacket.__name__ not in _PRODUCTS or dtypes not in ({torch.float16}, {torch.bfloat16}):
+            return func(*args, **(kwargs or {}))
+        dtype = dtypes.pop()
+        result = func(*[arg.float() if isinstance(arg, torch.Tensor) else arg for arg in args], **(kwargs or {}))
+        if isinstance(result, torch.Tensor):
+            return result.to(dtype)
+        return tuple(None if each is None else each.to(dtype) for each in result)
 
 
 def peak_bytes(step: Callable[[], Any], device: torch.device) -> int:

@@ -40,6 +40,10 @@ class Plan:
         """The arms that run only to show whether they crash."""
         return [arm for arm in self._arms_of(workload) if arm in self.too_slow and not WORKLOADS[workload].launch_bound]
 
+    def memory_size(self, workload: str) -> Size:
+        """A slow CPU's batches are so small that the weights would hide what 16-bit activations save."""
+        return Size.CPU if self.size is Size.SLOW_CPU and not WORKLOADS[workload].launch_bound else self.size
+
     def _arms_of(self, workload: str) -> list[Arm]:
         return [arm for arm in self.arms if WORKLOADS[workload].by_hand or not arm.workaround]
 
@@ -78,7 +82,7 @@ def make_plan(arguments: argparse.Namespace, device: torch.device, described: De
         too_slow=[arm for arm in arms if size is Size.CPU and arm.dtype and not is_fast(described, arm.dtype)],
         rounds=rounds,
         round_seconds=0.005 if arguments.quick else 0.04,
-        workload_seconds=60 if arguments.targets else 8 if described.kind == "cuda" else 18,
+        workload_seconds=60 if arguments.targets else 8 if described.kind == "cuda" else 14,
         endurance_steps=endurance if arguments.targets else 0,
         apex_path=arguments.apex,
     )

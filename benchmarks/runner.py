@@ -80,12 +80,29 @@ def measure(workloads: tuple[str, ...], plan: Plan, advance: Callable[[float], N
             process.result.update(process.ask("count") or {})
             if process.alive and not process.result.pop("finite"):
                 process.drop("disagrees", "the loss stopped being finite")
+            if plan.memory_size(process.workload) is plan.size:
+                process.result["peak_bytes"] = process.ask("weigh")
             ours = process.arm.library in ("apex", "builtin") and process.arm.level != "O3"
             if plan.endurance_steps and process.workload == "mlp" and ours:
                 process.result["endurance"] = process.ask("endure", plan.endurance_steps)
+    for name in workloads:
+        if plan.memory_size(name) is not plan.size:
+            _weigh_larger([each for each in processes if each.alive and each.workload == name], plan)
     fp32 = {each.workload: each.result for each in processes if each.arm.library == "fp32"}
     results = [_summarize(each.result, fp32[each.workload]) for each in processes]
     return results + [result for name in workloads for result in _try_out(name, plan)]
+
+
+def _weigh_larger(timed: list[_Process], plan: Plan) -> None:
+    """Gives the arms of one workload the peak memory of a larger model than could be timed."""
+    if not timed:
+        return
+    larger = dataclasses.replace(plan, size=plan.memory_size(timed[0].workload))
+    with _started([(each.workload, each.arm) for each in timed], larger, "warm_up_widely") as processes:
+        for original, process in zip(timed, processes):
+            original.result["peak_bytes"] = process.ask("weigh_widely")
+            if not process.alive:
+                original.drop(process.result["status"], f"on the larger model, {process.result['reason']}")
 
 
 def _try_out(workload: str, plan: Plan) -> list[dict[str, Any]]:
@@ -101,7 +118,7 @@ def _try_out(workload: str, plan: Plan) -> list[dict[str, Any]]:
 
 
 @contextlib.contextmanager
-def _started(jobs: list[tuple[str, Arm]], plan: Plan) -> Iterator[list[_Process]]:
+def _started(jobs: list[tuple[str, Arm]], plan: Plan, warm_up: str = "warm_up") -> Iterator[list[_Process]]:
     """Yields a warm process for each (workload, arm), with its losses checked. Each workload's first arm is fp32."""
     processes: list[_Process] = []
     try:
@@ -113,7 +130,7 @@ def _started(jobs: list[tuple[str, Arm]], plan: Plan) -> Iterator[list[_Process]
         small = all(_is_tiny(workload, plan) for workload, _ in jobs)
         at_once = os.cpu_count() if small else 2 if plan.device.type == "cuda" else 1
         fp32: dict[str, _Process] = {}
-        for process, losses in zip(processes, _ask_all(processes, "warm_up", at_once)):
+        for process, losses in zip(processes, _ask_all(processes, warm_up, at_once)):
             process.result["losses"] = losses
             _check_losses(process, fp32.setdefault(process.workload, process))
         yield processes

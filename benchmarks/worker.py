@@ -54,7 +54,7 @@ def start(trainer: Trainer) -> dict[str, Any]:
     return {"extension": "amp_C" in sys.modules} if trainer.arm.library == "stock" else {}
 
 
-def warm_up(trainer: Trainer) -> list[float]:
+def warm_up(trainer: Trainer, wanted: int = _UPDATES) -> list[float]:
     """Returns the loss before any update, and after a few."""
 
     def weights() -> torch.Tensor:
@@ -64,7 +64,7 @@ def warm_up(trainer: Trainer) -> list[float]:
     for _ in range(_MOST_STEPS):
         before, loss = weights(), float(trainer.step())
         first = loss if first is None else first
-        if updates == _UPDATES:
+        if updates == wanted:
             break
         updates += not torch.equal(before, weights())
     trainer.setup_only.undo()
@@ -94,8 +94,22 @@ def count(trainer: Trainer) -> dict[str, Any]:
             loss = trainer.step()
         counts.append((len(counter.ops), len(counter.syncs)))
     ops, syncs = (sorted(column)[1] for column in zip(*counts))
-    peak = memory.peak_bytes(trainer.step, trainer.device)
-    return {"ops": ops, "syncs": syncs, "peak_bytes": peak, "finite": bool(loss.isfinite())}
+    return {"ops": ops, "syncs": syncs, "finite": bool(loss.isfinite())}
+
+
+def weigh(trainer: Trainer) -> int:
+    return memory.peak_bytes(trainer.step, trainer.device)
+
+
+def warm_up_widely(trainer: Trainer) -> list[float]:
+    """One update makes all the state that a step holds, and this model will not be timed."""
+    with memory.WideProducts():
+        return warm_up(trainer, 1)
+
+
+def weigh_widely(trainer: Trainer) -> int:
+    with memory.WideProducts():
+        return weigh(trainer)
 
 
 def endure(trainer: Trainer, steps: int) -> dict[str, Any]:
@@ -105,4 +119,6 @@ def endure(trainer: Trainer, steps: int) -> dict[str, Any]:
     return {"steps": steps, "before": before, "after": memory.held(trainer.device)}
 
 
-REQUESTS: dict[str, Any] = {each.__name__: each for each in (start, warm_up, time_steps, count, endure)}
+REQUESTS: dict[str, Any] = {
+    each.__name__: each for each in (start, warm_up, time_steps, count, weigh, warm_up_widely, weigh_widely, endure)
+}

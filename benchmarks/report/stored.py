@@ -47,7 +47,7 @@ def dtype(run: Run) -> str:
 
 
 def has_tiny_models(run: Run) -> bool:
-    """Earlier versions gave the size as a number, of which only the GPU's 16 made a model of any size."""
+    """Earlier versions gave the size as a number: 1 for a quick run, 2 on a CPU and 16 on a GPU."""
     return run["plan"]["size"] in ("quick", 1, 2)
 
 

@@ -40,7 +40,7 @@ def summary(run: Run, with_overall: bool = True) -> Table:
         [comparison.label(name), comparison.stock_apex(arms), *(of(each, name) for each in comparisons)]
         for name, arms in stored.by_workload(run).items()
     ]
-    if with_overall and comparisons:
+    if with_overall and comparisons and len(rows) > 1:
         for title, field in (("Geometric mean", "mean"), ("Worst", "worst")):
             rows.append([title, "", *(overall(each, field) for each in comparisons)])
     return Table(["Workload", "Stock apex", *(f"{each.title} ({'/'.join(LEVELS)})" for each in comparisons)], rows)
@@ -64,12 +64,18 @@ def headline(run: Run) -> Table:
 
 def models(run: Run) -> Table:
     """Earlier versions did not record shapes, so their cells are empty."""
-    fields, rows = ("width", "depth", "batch", "length"), []
+
+    def shape(kind: str, name: str) -> str:
+        return ", ".join(map(str, run["plan"].get(kind, {}).get(name, {}).values()))
+
+    rows = []
     for name, arms in stored.by_workload(run).items():
-        shape, fp32 = run["plan"].get("shapes", {}).get(name, {}), arms["fp32"]
-        cost = [_figures(fp32)[0], _figures(fp32)[3], str(len(fp32["times"]))] if fp32["status"] == "ok" else [""] * 3
-        rows.append([name, *(str(shape.get(field, "")) for field in fields), *cost])
-    return Table(["Workload", *map(str.capitalize, fields), "fp32's ms a step", "fp32's peak MB", "Rounds"], rows)
+        if arms["fp32"]["status"] == "ok":
+            time, _, _, peak, *_ = _figures(arms["fp32"])
+            rounds = str(len(arms["fp32"]["times"]))
+            rows.append([name, shape("shapes", name), time, rounds, shape("memory_shapes", name), peak])
+    shapes = "Shape: width, depth, batch, length"
+    return Table(["Workload", shapes, "fp32's ms a step", "Rounds", "Shape for memory", "fp32's peak MB"], rows)
 
 
 def _figures(result: Result) -> list[str]:
