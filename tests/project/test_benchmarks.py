@@ -13,8 +13,8 @@ from ..support.process import ROOT, run
 
 pytestmark = needs_torch(2, 5)
 APEX = ("--apex", trees.FOUND["25.04"]) if "25.04" in trees.FOUND else ()
-# These were written by the commits that they are named after, and are never regenerated.
-EARLIER = ROOT / "benchmarks/results/earlier"
+# Release 0.1.0 wrote this, and it is never regenerated.
+EARLIER = ROOT / "tests/fixtures/benchmark-results-0.1.json"
 
 
 @pytest.fixture
@@ -141,16 +141,15 @@ def test_the_device_decides_the_type_and_the_size(kind, flags, dtype, size, apex
     assert plan.memory_size("transformer").value == ("gpu" if kind == "gpu" else "cpu")
 
 
-def test_the_fp32_arm_keeps_torchs_tf32_settings(monkeypatch):
-    import torch
-
-    from benchmarks.arms import Arm, Trainer
-    from benchmarks.workloads import Size
-
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", False)
-    Trainer(Arm("fp32"), "mlp", torch.device("cpu"), Size.QUICK, None)
-    assert torch.backends.cudnn.allow_tf32 and not torch.backends.cuda.matmul.allow_tf32
+def test_the_fp32_arm_keeps_torchs_tf32_settings():
+    script = """
+import torch
+from benchmarks.arms import Arm, Trainer
+from benchmarks.workloads import Size
+Trainer(Arm("fp32"), "mlp", torch.device("cpu"), Size.QUICK, None)
+print(torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32)
+"""
+    assert run("-c", script).stdout.split() == ["True", "False"]
 
 
 def test_products_in_fp32_change_neither_the_peak_nor_a_crash():
@@ -220,14 +219,12 @@ def test_a_run_in_bf16_says_what_real_apex_could_not_do():
     assert "apex has no bf16" in text and "only tried on the others" in text and "ran under torch.amp" in text
 
 
-@pytest.mark.parametrize("commit", ["6d2b778", "d83528b"])
-def test_an_earlier_versions_results_open_whole(commit, tmp_path, extra):
-    source = EARLIER / f"{commit}.json"
-    output = run("-m", "benchmarks", "--show", source, "--targets", "--out", tmp_path, env={"COLUMNS": "200"}).stdout
+def test_an_earlier_versions_results_open_whole(tmp_path, extra):
+    output = run("-m", "benchmarks", "--show", EARLIER, "--targets", "--out", tmp_path, env={"COLUMNS": "200"}).stdout
     page = (tmp_path / "results.md").read_text()
     sections = dict(re.findall(r"^### (.*)\n([^#]*)", page, re.M))
     printed = {tuple(line.split()[::3][:2]) for line in output.splitlines()}
-    for result in json.loads(source.read_text())["results"]:
+    for result in json.loads(EARLIER.read_text())["results"]:
         section, arm = sections[result["workload"]], result["arm"]
         if result["status"] == "ok":
             assert re.search(rf"\| {arm} \|.* {result['speedup']:.2f}x .* {result['ops']} \|", section), result
@@ -239,7 +236,7 @@ def test_an_earlier_versions_results_open_whole(commit, tmp_path, extra):
 
 
 def test_every_earlier_name_of_a_workload_or_an_arm_can_be_asked_for():
-    results = json.loads((EARLIER / "6d2b778.json").read_text())["results"]
+    results = json.loads(EARLIER.read_text())["results"]
     workloads, arms = (sorted({result[field] for result in results}) for field in ("workload", "arm"))
     plan = plan_for("gpu", workloads=workloads, arms=arms)
     timed = {(name, arm.name) for name in plan.workloads for arm in plan.timed(name)}
