@@ -191,6 +191,8 @@ def test_the_headline_is_the_geometric_mean_and_the_worst_and_hides_no_failure()
     )
     assert rows(tables.headline(report)) == {
         "Speed-up over fp32": ["3", "2.00", "0.50, mlp", "fails", "fails, decoder"],
+        # A failure shows even where there is nothing to compare with.
+        "Speed-up over torch.amp": ["1 of 3", "", "", "fails", "fails, decoder"],
         # The launch-bound model is left out of this one, and its worst is its largest.
         "Peak memory against fp32": ["2", "0.25", "0.50, decoder", "fails", "fails, decoder"],
     }
