@@ -13,7 +13,6 @@ from torch import Tensor
 
 from ..patching import MISSING, Args, Function, Kwargs, Patches
 from . import compiling
-from .base import arguments
 from .base.compat import NARROW, TORCH, convert, in_backward, is_compiling
 from .base.containers import map_nested
 from .base.messages import warn_once
@@ -170,8 +169,9 @@ def cast_forward(
 
 def compile_if_asked(models: object) -> None:
     """Only the model's own forward is compiled, so the work that CastForward does before it is still done."""
-    for model in arguments.model_list(models) if installation.compiles else ():
-        if not compiling.is_compiled_by_script(model):
+    for model in models if isinstance(models, (list, tuple)) else [models]:
+        # With `enabled=False`, amp.initialize hands back whatever it is given.
+        if installation.compiles and isinstance(model, torch.nn.Module) and not compiling.is_compiled_by_script(model):
             if not isinstance(vars(model).get("forward"), CastForward):
                 cast_forward(model, own_forward(model), None, None)
             vars(model)["forward"].compiled = compiling.Compiled()

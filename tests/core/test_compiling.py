@@ -34,7 +34,8 @@ from ..support.kit import (
 )
 from ..support.process import run, run_code
 
-pytestmark = needs_torch(2, 9)
+# Tracing even a tiny model takes most of a second.
+pytestmark = [needs_torch(2, 9), pytest.mark.many_cases]
 
 
 class Backend:
@@ -118,10 +119,6 @@ def test_training_runs_one_graph_and_agrees_with_uncompiled_training(install, ba
     assert (backend.graphs, backend.runs, was_on, is_on) == (1, 4, False, True)
     assert list(got) == list(want) and all(close(got[name], want[name], 1e-2) for name in want)
     assert output.dtype == want_output.dtype
-
-
-def test_a_model_is_compiled_with_amp_switched_off(amp, backend):
-    assert close(amp.initialize(constant(), enabled=False)(ones()), 2) and backend.runs == 1
 
 
 @unwarned
@@ -340,6 +337,117 @@ def test_a_gradient_penalty_is_right_or_refused(amp, backend, level):
     assert close(next(amp.master_params(optimizer)).grad, 8)
     with pytest.raises(RuntimeError, match=r"create_graph=True.*--compile"):
         penalize(ones().requires_grad_() * 1)
+
+
+class Wired(nn.Module):
+    def __init__(self, wiring):
+        super().__init__()
+        self.wiring, self.a, self.b = wiring, constant(), constant()
+
+    def forward(self, data):
+        return self.wiring(self, data)
+
+
+def written(net, data):
+    hidden = net.a(data)
+    both = hidden.clone()
+    both[0] = net.b(data)[0]
+    return hidden, both
+
+
+def kept(net, data):
+    net.hidden = net.a(data)
+    return net.b(net.hidden)
+
+
+def halves(net, data):
+    left, right = net.a(data).chunk(2)
+    return net.b(left * right), left
+
+
+@unwarned
+@levels("O1", "O2")
+@pytest.mark.parametrize("wiring", [lambda net, data: (net.a(data), net.b(data)), written], ids=["heads", "written"])
+def test_a_weight_that_only_an_unused_output_needs_gets_no_gradient(amp, backend, level, wiring):
+    """A zero would let weight decay and momentum move it."""
+    net, optimizer = initialize(amp, level, Wired(wiring))
+    back(amp, net(ones())[0].float().sum(), optimizer)
+    used, unused = amp.master_params(optimizer)
+    assert close(used.grad, 2) and unused.grad is None and backend.runs
+
+
+@unwarned
+def test_an_unused_output_that_has_no_finite_slope_does_no_harm(amp, backend):
+    net, optimizer = initialize(amp, "O1", Wired(lambda net, data: (net.a(data), (net.a(data) * 100).exp())))
+    back(amp, net(ones())[0].float().sum(), optimizer)
+    assert close(net.a.weight.grad, 2) and backend.runs
+
+
+@unwarned
+@pytest.mark.parametrize("wiring", [kept, halves])
+def test_an_output_that_leads_to_another_gets_the_gradient_of_that(amp, backend, wiring):
+    net, _ = initialize(amp, "O1", Wired(wiring))
+    result = net(ones())
+    last, hidden, want = (result, net.hidden, 3) if wiring is kept else (*result, 5)
+    assert close(torch.autograd.grad(last.sum() + hidden.sum(), hidden)[0], want) and backend.runs
+
+
+@unwarned
+@builtin_only
+@pytest.mark.parametrize(("ranks", "parts"), [(1, 1), (2, 2)])
+def test_several_ranks_get_their_gradients_bucket_by_bucket(amp, backend, monkeypatch, ranks, parts):
+    monkeypatch.setenv("WORLD_SIZE", str(ranks))
+    monkeypatch.setattr("ampshim.core.compiling._BUCKET", 64)
+    net = amp.initialize(nn.Sequential(constant(), constant()), verbosity=0)
+    assert close(net(ones()), 4) and backend.runs == parts
+
+
+@builtin_only
+def test_a_pass_that_brings_no_gradient_leaves_none(amp, backend):
+    """That is how DDP's `find_unused_parameters` passes an unused output on."""
+
+    class Drops(torch.autograd.Function):
+        forward = staticmethod(lambda context, value: value.clone())
+        backward = staticmethod(lambda context, gradient: None)
+
+    net, _ = initialize(amp, "O1", constant())
+    Drops.apply(net(ones())).sum().backward()
+    assert net.weight.grad is None and backend.runs == 1
+
+
+@builtin_only
+@pytest.mark.filterwarnings("ignore:.*uncompiled")
+def test_a_hook_sees_the_uses_of_its_tensor_that_came_before_it(amp):
+    def hooked(net, data):
+        hidden = net.a(data)
+        result = net.b(hidden)
+        hidden.register_hook(lambda gradient: -gradient)
+        return result, hidden
+
+    net, _ = initialize(amp, "O1", Wired(hooked))
+    net(ones())[0].sum().backward()
+    assert close(net.a.weight.grad, -4)
+
+
+def test_with_amp_switched_off_a_model_is_compiled_and_anything_else_passes(amp, backend):
+    net, other = amp.initialize([constant(), None], enabled=False)
+    assert close(net(ones()), 2) and other is None and backend.runs == 1
+
+
+def test_numpy_draws_from_its_own_generator(amp):
+    numpy = pytest.importorskip("numpy")
+    net, _ = initialize(amp, "O0", Wired(lambda net, data: torch.from_numpy(numpy.random.rand(4))))
+    numpy.random.seed(0)
+    with told("uncompiled"):
+        assert net(ones()).tolist() == pytest.approx(numpy.random.RandomState(0).rand(4).tolist())
+
+
+def test_a_second_derivative_is_refused_wherever_the_output_went(amp):
+    net, _ = initialize(amp, "O1", Wired(lambda net, data: setattr(net, "hidden", net.a(data))))
+    data = ones().requires_grad_() * 1
+    net(data)
+    with pytest.raises(RuntimeError, match=r"create_graph=True.*--compile"):
+        torch.autograd.grad(net.hidden.sum(), data, create_graph=True)
 
 
 @unwarned

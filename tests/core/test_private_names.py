@@ -42,6 +42,8 @@ PRIVATE = """
 FOR_COMPILING = """
     torch._dynamo.graph_break torch._dynamo.lookup_backend torch._dynamo.config._make_closure_patcher
     torch._functorch.config.patch torch._inductor.config.patch torch.nn.Module._compiled_call_impl
+    torch._dynamo.backends.distributed.SubmodCompiler torch._dynamo.backends.distributed.propagate_dynamo_source
+    torch._dynamo.backends.distributed.propagate_metadata torch._guards.TracingContext.get
 """.split()
 ON_INSTANCES = {
     "_buffers _flat_weights _modules _parameters _state_dict_hooks": lambda: torch.nn.GRU(1, 1),
