@@ -1,9 +1,9 @@
-"""Each verdict of explain, on a model that is built to earn it. The margins are wide, since these are measured."""
+"""Each verdict of explain, on a model that is built to earn it. No test depends on a real clock."""
 
 import copy
 import dataclasses
 import random
-import time
+import types
 from unittest import mock
 
 import pytest
@@ -20,11 +20,11 @@ pytestmark = needs_torch(2, 3)
 V100 = Device.cuda("Tesla V100", (7, 0))
 
 
-def heavy(width=512):
+def heavy(width=8):
     return nn.Sequential(nn.Linear(width, width), nn.Linear(width, width)), torch.ones(1024, width)
 
 
-def explain_paced(*subject, device, pace=lambda op: 1e-3 * op.is_product):
+def explain_paced(*subject, pace=lambda op: 1e-3 * op.is_product, **options):
     """With the clock taken out: by default each product takes a millisecond, and nothing else takes any time."""
     from ampshim.diagnose.speed.causes import judge
 
@@ -34,7 +34,7 @@ def explain_paced(*subject, device, pace=lambda op: 1e-3 * op.is_product):
         return judge(recording, *args, **kwargs)
 
     with mock.patch("ampshim.diagnose.speed.explain.judge", paced):
-        return ampshim.explain(*subject, device=device, steps=1)
+        return ampshim.explain(*subject, steps=1, **options)
 
 
 def kinds(explanation):
@@ -50,7 +50,7 @@ def step_of(model, batch, extra):
 
 
 def test_a_model_of_large_matmuls_gains():
-    explanation = ampshim.explain(*heavy(), device=V100, steps=3)
+    explanation = explain_paced(*heavy(), device=V100)
     assert explanation.helps and explanation.level in ("O1", "O2") and explanation.product_share > 0.5
     assert "Mixed precision helps here" in str(explanation) and len(str(explanation).splitlines()) < 8
 
@@ -67,7 +67,7 @@ def test_a_model_of_large_matmuls_gains():
     ],
 )
 def test_hardware_verdicts(device, dtype, said):
-    explanation = explain_paced(*heavy(8), device=device)
+    explanation = explain_paced(*heavy(), device=device)
     assert said in str(explanation) and explanation.helps == (dtype is not None)
     assert explanation.dtype == dtype if dtype else (explanation.level, kinds(explanation)[0]) == ("O0", "hardware")
 
@@ -83,7 +83,7 @@ def test_tf32_leaves_less_to_gain():
 def test_tf32_is_read_from_torchs_flags(kind, allowed, flag):
     """In a process of its own: torch refuses to read the old flags once the new ones have been set."""
     owner = "cuda.matmul" if kind == "matmul" else "cudnn" if flag == "allow_tf32" else "cudnn.conv"
-    subject = "nn.Conv1d(8, 8, 9), torch.ones(16, 8, 16)" if kind == "conv" else "*heavy(8)"
+    subject = "nn.Conv1d(8, 8, 9), torch.ones(16, 8, 16)" if kind == "conv" else "*heavy()"
     code = f"""
         from tests.diagnose.test_explain import *
         torch.backends.{owner}.{flag} = {allowed if flag == "allow_tf32" else "tf32" if allowed else "ieee"!r}
@@ -140,32 +140,68 @@ def test_a_blocking_copy_in_either_direction_is_a_sync(statement):
 
 
 def test_a_tiny_model_is_host_bound():
-    explanation = ampshim.explain(nn.Sequential(*[nn.Linear(8, 8) for _ in range(20)]), torch.ones(8, 8), device=V100)
+    explanation = explain_paced(*heavy(), device=V100, pace=lambda op: 1e-6)
     assert not explanation.helps and kinds(explanation)[0] == "host"
 
 
 def test_syncs_are_counted_and_located():
     model = nn.Linear(8, 8)
-    explanation = ampshim.explain(
-        step_of(model, torch.ones(8, 8), lambda: [model.bias[0].item() for _ in range(50)]), model=model, device=V100
-    )
+    step = step_of(model, torch.ones(8, 8), lambda: [model.bias[0].item() for _ in range(50)])
+    explanation = explain_paced(step, model=model, device=V100, pace=lambda op: 1e-6)
     assert "syncs" in kinds(explanation)[:2] and "50 a step, 50 of them at test_explain.py:" in str(explanation)
 
 
-class Slow:
-    def __len__(self):
-        return 100
+class Clock:
+    """Time that passes only when a test says so: at work, asleep, or in the queue for a core."""
 
-    def __getitem__(self, index):
-        return sum(range(1_000_000))
+    def __init__(self):
+        self.worked = self.slept = self.queued = 0.0
+
+    def perf_counter(self):
+        return self.worked + self.slept + self.queued
+
+    def process_time(self):
+        return self.worked
+
+    def read_text(self):
+        return f"0 {self.queued * 1e9:.0f} 0"
+
+    def exists(self):
+        return True
 
 
-@pytest.mark.parametrize("source", ["loader", "sleep"])
-def test_waiting_for_data_comes_first(source):
-    batches = iter(torch.utils.data.DataLoader(Slow()))
-    wait = (lambda: next(batches)) if source == "loader" else (lambda: time.sleep(0.03))
+@pytest.fixture
+def clock(monkeypatch):
+    clock = Clock()
+    for name in ("recording.time", "recording._SCHEDULER", "counting.time"):
+        monkeypatch.setattr(f"ampshim.diagnose.speed.{name}", clock)
+    return clock
+
+
+@pytest.mark.parametrize(("source", "first"), [("loader", "data"), ("slept", "data"), ("queued", "host")])
+def test_waiting_for_data_comes_first_and_waiting_for_a_core_does_not_count(clock, source, first):
+    def spend(how, seconds):
+        vars(clock)[how] += seconds
+
+    def wait():
+        spend("worked", 0.01)
+        next(batches) if source == "loader" else spend(source, 0.09)
+
+    batches = iter(torch.utils.data.DataLoader(range(100), collate_fn=lambda items: spend("worked", 0.09)))
     explanation = ampshim.explain(step_of(nn.Linear(8, 8), torch.ones(8, 8), wait), device=V100, steps=3)
-    assert not explanation.helps and kinds(explanation)[0] == "data"
+    assert not explanation.helps and kinds(explanation)[0] == first
+    assert explanation.causes[0].share == pytest.approx(0.9 if first == "data" else 1)
+
+
+def test_the_clock_is_right_if_the_thread_loses_its_core_while_it_is_read(clock):
+    from ampshim.diagnose.speed import recording
+
+    def read_and_wait():
+        text, clock.queued = Clock.read_text(clock), 1.0
+        return text
+
+    clock.read_text = read_and_wait
+    assert recording.clock() == recording.clock()
 
 
 def test_with_several_ranks_a_wait_may_be_for_the_others(monkeypatch):
@@ -179,7 +215,7 @@ def test_with_several_ranks_a_wait_may_be_for_the_others(monkeypatch):
 
 def test_little_time_in_products_bounds_the_gain():
     model = nn.Sequential(nn.Linear(8, 8), *[nn.Softplus() for _ in range(20)])
-    explanation = ampshim.explain(model, torch.ones(2**15, 8), device=V100, steps=3)
+    explanation = explain_paced(model, torch.ones(8, 8), device=V100, pace=lambda op: 1e-3)
     assert "products" in kinds(explanation) and explanation.product_share < 0.25 and "softplus" in str(explanation)
 
 
@@ -226,6 +262,17 @@ INTERFACES = {
         (8, 8, 13),
         {15, 30},
     ),
+    "state": lambda: (
+        Wired(lambda x, a, b: (b(a(x)[0]), a(x)[1]), nn.GRU(13, 15, bidirectional=True), nn.Linear(30, 10)),
+        (8, 8, 13),
+        set(),
+    ),
+    "joined": lambda: (Wired(lambda x, a, b: torch.cat([a(x), b(a(x))], 1), *linears(8, 30, 8)), (8, 8), set()),
+    "folded": lambda: (
+        Wired(lambda x, a, b, c: (b(a(x)).relu_().view(8, 8, 5, 7), c(b(a(x)))), *linears(8, 30, 35, 8)),
+        (8, 8, 8),
+        {30},
+    ),
     "attention": lambda: (Wired(lambda x, a: a(x, x, x)[0], nn.MultiheadAttention(24, 2)), (8, 8, 24), set()),
     "sequence": lambda: (nn.Linear(8, 8), (3, 7, 8), set()),
     "batch": lambda: (nn.Linear(8, 8), (21, 8), {21}),
@@ -236,6 +283,16 @@ INTERFACES = {
 def test_no_size_is_advised_that_would_change_the_models_inputs_or_outputs(name):
     model, shape, free = INTERFACES[name]()
     assert {misfit.size for misfit in explain_paced(model, torch.ones(shape), device=V100).misfits} == free
+
+
+@needs_torch(2, 9)
+def test_the_width_of_an_input_that_is_passed_by_name_is_not_advised():
+    class Adds(nn.Sequential):
+        def forward(self, data, style):
+            return self[1](self[0](data) + style)
+
+    batch = {"data": torch.ones(8, 8), "style": torch.ones(8, 30)}
+    assert not explain_paced(Adds(*linears(8, 30, 8)), batch, device=V100).misfits
 
 
 @builtin_only
@@ -253,7 +310,7 @@ def test_the_dtypes_that_were_timed_and_judged_are_named(install, level, dtype, 
 def test_a_dtype_that_was_replayed_in_vain_is_named():
     with mock.patch("ampshim.core.hardware.describe", lambda device: V100):
         with mock.patch("ampshim.diagnose.speed.replay.speedup", lambda *args: 0.5):
-            assert "in fp16, they run at 0.50x" in str(explain_paced(*heavy(8), device=None))
+            assert "in fp16, they run at 0.50x" in str(explain_paced(*heavy(), device=None))
 
 
 @levels("O1", "O2")
@@ -288,8 +345,8 @@ def test_compiling_is_advised_for_a_busy_host_unless_it_is_on(install, monkeypat
 
 
 def test_it_measures_this_machine_when_none_is_described():
-    explanation = ampshim.explain(nn.Linear(256, 256), {"input": torch.ones(256, 256)}, steps=2)
-    assert explanation.step_seconds > 0 and "judged for" not in str(explanation)
+    explanation = explain_paced(nn.Linear(8, 8), {"input": torch.ones(8, 8)})
+    assert explanation.speedup > 0 and "judged for" not in str(explanation)
 
 
 @levels("O1", "O2")
@@ -336,10 +393,33 @@ def test_bad_input_gets_a_clear_error(args, message):
 def test_the_command_watches_an_unmodified_script():
     command = ("-m", "ampshim", "explain", "--steps", "2", "examples/train_audio.py", "--steps")
     output = run(*command, "100000").stdout
-    # Which cause leads depends on the machine: many of this model's ops take about as long as a launch.
-    assert "Mixed precision" in output and "What holds it back" in output and "step  25" not in output
+    # The verdict and its causes depend on the machine: many of this model's ops take about as long as a launch.
+    assert "Mixed precision" in output and "A step in" in output and "step  25" not in output
     short = run(*command, "1", check=False)
     assert short.returncode == 1 and "nothing to measure" in short.stderr
+
+
+def test_a_script_whose_first_group_of_weights_is_empty_is_watched():
+    from ampshim.diagnose.speed.following import explain_script
+
+    def script():
+        net = nn.Linear(8, 8)
+        optimizer = torch.optim.SGD([{"params": []}, {"params": net.parameters()}], 0.1)
+        for _ in range(9):
+            step_of(net, torch.ones(8, 8), optimizer.step)()
+
+    assert "A step in fp32" in str(explain_script(script, 1))
+
+
+def test_a_worker_that_fails_because_the_measured_one_has_left_is_no_error(tmp_path):
+    from ampshim.diagnose.speed import following
+
+    def join():
+        (tmp_path / "explanation").touch()
+        raise RuntimeError("Connection closed by peer")
+
+    with pytest.raises(following._Enough):
+        following.Workers(tmp_path / "explanation", 1).on_join(join, types.SimpleNamespace(processes=[]), (), {})
 
 
 SPAWNS = """

@@ -51,7 +51,8 @@ def _watch(start: Callable[[], object], steps: int) -> Explanation | None:
         if os.getpid() != process:
             return
         if not watched:
-            watched.append((optimizer, Recorder(optimizer.param_groups[0]["params"][0].device, steps)))
+            weight = next(weight for group in optimizer.param_groups for weight in group["params"])
+            watched.append((optimizer, Recorder(weight.device, steps)))
         # A script may have several optimizers, so a training step is counted from one step of the first to its next.
         if optimizer is watched[0][0] and not watched[0][1].tick():
             raise _Enough
@@ -94,9 +95,14 @@ class Workers:
 
     def on_join(self, call: Function, context: ProcessContext, args: Args, kwargs: Kwargs) -> object:
         """The script must not go on as if its training were done."""
-        result = call(*args, **kwargs)
-        if not self.file.exists():
-            return result
+        try:
+            result = call(*args, **kwargs)
+            if not self.file.exists():
+                return result
+        except Exception:
+            # A worker that waits for the others fails once they have been stopped.
+            if not self.file.exists():
+                raise
         for process in context.processes:
             # Many a script answers SIGTERM by saving a checkpoint, which would replace a real one.
             process.kill()

@@ -11,7 +11,7 @@ from typing import Iterator, NamedTuple
 from torch import nn
 from torch.nn.modules.conv import _ConvNd
 
-from .recording import Recording
+from .recording import Recording, widths
 
 _MULTIPLE = 8
 
@@ -62,28 +62,13 @@ def _layers(recording: Recording) -> list[_Layer]:
         for name, module in root.named_modules():
             named.setdefault(id(module), (name or type(module).__name__, module))
     ran = [named[key] for key in recording.inputs if key in named]
-    return [_Layer(name, module, *widths) for name, module in ran for widths in [_widths(module)] if widths]
-
-
-def _widths(module: nn.Module) -> tuple[int, int] | None:
-    if isinstance(module, nn.Linear):
-        return module.in_features, module.out_features
-    if isinstance(module, _ConvNd):
-        return module.in_channels, module.out_channels
-    if isinstance(module, nn.RNNBase):
-        return module.input_size, (module.proj_size or module.hidden_size) * (1 + module.bidirectional)
-    if isinstance(module, nn.RNNCellBase):
-        return module.input_size, module.hidden_size
-    if isinstance(module, nn.MultiheadAttention):
-        return module.embed_dim, module.embed_dim
-    if isinstance(module, (nn.Embedding, nn.EmbeddingBag)):
-        return module.num_embeddings, module.embedding_dim
-    return None
+    return [_Layer(name, module, *pair) for name, module in ran for pair in [widths(module)] if pair]
 
 
 def _fixed_widths(layers: list[_Layer], recording: Recording) -> set[int]:
     """A skip connection ties layers of one width together, so a width that is fixed anywhere is fixed everywhere."""
     fixed = {size for shape in recording.outer_shapes for size in shape} | {layer.gives for layer in layers[-1:]}
+    fixed |= {layer.gives for layer in layers if layer.module in recording.last_layers}
     made: set[int] = set()
     for layer in layers:
         if layer.takes not in made:
