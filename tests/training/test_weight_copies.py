@@ -550,12 +550,25 @@ def test_a_later_pass_does_not_hide_that_an_earlier_one_missed_a_write(amp, reco
 def test_a_loop_over_master_params_reaches_a_layer_that_is_called_directly(amp):
     net, optimizer = initialize(amp, "O2", nn.Sequential(constant()))
     for _ in range(3):
-        step(amp, net, optimizer, 0)
+        step(amp, lambda data: net[0](data.half()), optimizer, 0)
     for value in (2, 3):
         for param in amp.master_params(optimizer):
             param.data.fill_(value)
         with torch.no_grad():
             assert close(net[0](ones().half()), 4 * value)
+
+
+@pytest.mark.parametrize("is_bypassed", [False, True])
+def test_a_change_to_both_copies_counts_once_or_is_told_of(amp, is_bypassed):
+    net, optimizer = initialize(amp, "O2", nn.Sequential(constant(1.0)))
+    run = (lambda data: net[0](data.half())) if is_bypassed else net
+    step(amp, run, optimizer, 0)
+    with told("has both changes") if is_bypassed else contextlib.nullcontext():
+        for params in (amp.master_params(optimizer), net.parameters()):
+            for param in params:
+                param.data.mul_(0.5)
+        step(amp, run, optimizer, 0)
+    assert is_bypassed or close(net[0].weight, 0.5)
 
 
 @levels("O2", "O3")

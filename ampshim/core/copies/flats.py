@@ -60,7 +60,7 @@ class Flat:
         copy_each(self.wide_views, self.values)
         self.rounded.copy_(self.wide)
 
-    def _written(self) -> Tensor:
+    def written(self) -> Tensor:
         return _differs_from_both(*self._by_weights, self._written_row)
 
     def lag(self) -> Tensor:
@@ -68,10 +68,10 @@ class Flat:
         return differs(self.rounded, self.snapshots)
 
     def conflict(self) -> Tensor:
-        return self._written() & self.lag()
+        return self.written() & self.lag()
 
     def take(self, *, signals: bool) -> None:
-        written = self._written()
+        written = self.written()
         if signals and self.signal is not None:
             self.signal.post(self._flags.any(1))
             self._passes = 0
@@ -83,7 +83,7 @@ class Flat:
         self.snapshots.copy_(self.weights)
 
     def give(self) -> None:
-        self.weights.copy_(torch.where(self._written(), self.weights, self.rounded))
+        self.weights.copy_(torch.where(self.written(), self.weights, self.rounded))
         copy_each([param.data for param in self.params], self.weight_views)
         self.snapshots.copy_(self.rounded)
 

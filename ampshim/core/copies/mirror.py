@@ -46,6 +46,8 @@ class Mirror:
         self._is_written_to = self._was_written_to = self._has_missed_a_write = False
         # Since the masters were last passed on, the script has asked for them, or a pass or a step has ended.
         self.handed_out = self.had_chance = False
+        # The model's own forward has run since the last step. If it did not before that step, it is bypassed.
+        self._has_run = self._is_bypassed = self._gave_early = False
         _mirrors.add(self)
 
     def hold(self, masters: Sequence[Master]) -> None:
@@ -79,6 +81,8 @@ class Mirror:
         if is_due and not self.audited:
             self._was_written_to, self._is_written_to = self._is_written_to, self._has_missed_a_write
         self.audited = is_due
+        # This is called once for each step that is taken.
+        self._is_bypassed, self._has_run = not self._has_run, False
 
     @never_compiled
     def before_pass(self) -> None:
@@ -139,6 +143,12 @@ class Mirror:
 
     def _look_for_writes(self, written: list[Master], *, is_suspected: bool) -> None:
         """Find out whether the script writes to the masters. If so, sums cannot tell whose a change is."""
+        gave_early, self._gave_early = self._gave_early, False
+        if gave_early and (written or any_true([flat.written() for flat in self._flats])):
+            warn_once(
+                "a weight was written just after a loop over amp.master_params had changed it, so it has both changes. "
+                "Write only to the model, or only to amp.master_params(optimizer)."
+            )
         if is_suspected and not self._is_written_to:
             self._is_written_to = self._have_masters_moved()
         flats = self._flats if self._is_written_to else []
@@ -179,6 +189,17 @@ class Mirror:
             self._note_given(had_chance=False)
 
     @never_compiled
+    def give_if_bypassed(self) -> None:
+        """Any other model waits for its forward, since the script may yet make the same change to the weights."""
+        if self._is_bypassed:
+            with bookkeeping(), _lock:
+                self._arrange()
+                self._gather()
+                changes = self._have_masters_moved()
+            self.give()
+            self.handed_out, self._gave_early = True, changes
+
+    @never_compiled
     def overwrite(self) -> None:
         """After a step: round the masters into the weights."""
         with bookkeeping(), _lock:
@@ -217,6 +238,7 @@ class Mirror:
         return any(moved for moved, _ in heard)
 
     def before_forward(self, mode_changed: bool) -> None:
+        self._has_run = True
         if mode_changed or self._is_written_to or self._may_lag():
             self.give()
         if self.audited or self._perturbations.watched:

@@ -164,5 +164,4 @@ def handing_out(optimizer: Optimizer, params: Iterable[Tensor]) -> Iterator[Tens
     mirror.handed_out = True
     yield from params
     if cycle.phase is Phase.EMPTY and not cycle.stepping:
-        mirror.give()
-        mirror.handed_out = True
+        mirror.give_if_bypassed()
