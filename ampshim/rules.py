@@ -53,8 +53,6 @@ class Rule:
     from_autocast: bool = False
     # The op's kernel in torch's autocast follows another policy on some device, and cannot stand in for this rule.
     autocast_differs: bool = False
-    # Though the rule is an added one, the op's kernel in torch's autocast does the same, and can stand in for it.
-    autocast_agrees: bool = False
     # The op belongs to this package, and not to torch.
     library: str | None = None
     # The argument at this place is the weight.
@@ -258,7 +256,6 @@ _QUIRKS: dict[str, dict[str, Any]] = {
     "gru_cell lstm_cell rnn_relu_cell rnn_tanh_cell": {"is_cell": True},
     "einsum": {"takes_equation": True},
     "cat stack": {"takes_sequence": True},
-    "linalg.vector_norm": {"autocast_agrees": True},
     "linalg.norm": {"takes_order": True},
     "linalg.matrix_norm": {"takes_order": True, "of_matrices": True},
     "fill index_fill masked_fill": {"constant_may_be_tensor": True},

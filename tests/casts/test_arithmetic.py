@@ -407,3 +407,11 @@ def test_a_nested_tensor_takes_a_scalar_in_place(amp):
     nested = torch.nested.nested_tensor([torch.ones(size, device="cpu").half() for size in (1, 2)])
     nested *= torch.tensor(2.0, device="cpu")
     assert close(nested.unbind()[1], 2)
+
+
+@pytest.mark.parametrize("order, value, factor", [(4, 0.002, 1), (4, 50, 1), (3, 1e-4, 1), (2, 1, 65536)])
+def test_the_gradient_of_a_norm_is_computed_in_fp32(amp, order, value, factor):
+    initialize(amp, "O1")
+    data = torch.full((2, 16), value, dtype=torch.half, requires_grad=True)
+    (grad,) = torch.autograd.grad(data.norm(order, dim=1).sum() * factor, data)
+    assert close(grad.float() / factor, 16 ** (1 / order - 1), 1e-3)

@@ -131,8 +131,7 @@ def stop_at(op):
     class Stop(TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
             if func is op:
-                # torch's own autocast has a reduction widen its input itself.
-                raise Reached({kwargs["dtype"]} if kwargs and kwargs.get("dtype") else dtypes_in(args))
+                raise Reached(dtypes_in(args))
             return func(*args, **(kwargs or {}))
 
     with Stop(), pytest.raises(Reached) as caught:

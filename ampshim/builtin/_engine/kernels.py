@@ -92,7 +92,7 @@ def _keeps_torchs_kernel(name: str, device: str) -> bool:
 
 def _torch_agrees(rule: Rule) -> bool:
     """Whether torch's own autocast kernel, if it has one, does what the rule asks, so that it can stay."""
-    is_known = rule.from_autocast or rule.autocast_agrees or not rule.added
+    is_known = rule.from_autocast or not rule.added
     return is_known and (rule.policy in (Policy.HALF, Policy.FLOAT) or rule.is_cell) and not rule.autocast_differs
 
 
