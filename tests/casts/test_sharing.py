@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from ..support.kit import back, builtin_only, close, constant, initialize, needs_torch, ones
+from ..support.kit import back, builtin_only, close, constant, initialize, needs_cuda, needs_torch, ones
 
 pytestmark = needs_torch(2, 3)
 
@@ -50,6 +50,11 @@ class Uses(nn.Module):
         return self.function(data, self.weight)
 
 
+class Affine(nn.Linear):
+    def forward(self, data):
+        return torch.addmm(self.bias, data, self.weight.t())
+
+
 REUSED = {
     "linear": lambda: nn.Linear(4, 6),
     "conv": lambda: nn.Conv1d(2, 6, 3),
@@ -57,6 +62,7 @@ REUSED = {
     "cell": lambda: nn.GRUCell(4, 5),
     "matmul": lambda: Uses(lambda data, weight: data @ weight.t()),
     "addmm": lambda: Uses(lambda data, weight: torch.addmm(data[0, :2], weight, data.t())),
+    "addmm with a bias": lambda: Affine(4, 6),
     "slice": lambda: Uses(lambda data, weight: F.linear(data, weight[1:])),
     "einsum": lambda: Uses(lambda data, weight: torch.einsum("bi,oi->bo", data.half(), weight)),
     "rnn": lambda: nn.GRU(4, 5),
@@ -196,20 +202,6 @@ def test_a_layer_in_a_loop_follows_whatever_is_done_to_its_parameters(amp, layer
 
 
 @builtin_only
-def test_a_perturbation_that_is_put_back_stays_out_of_a_loops_backward(amp):
-    net, optimizer = initialize(amp, "O1", nn.Linear(4, 4))
-    back(amp, sum(net(ones()).sum() for _ in range(5)), optimizer)
-    net.weight.data.fill_(1)
-    data = ones().requires_grad_()
-    output = net(data).sum()
-    net.weight.data.fill_(3)
-    net(data)
-    net.weight.data.fill_(1)
-    output.backward()
-    assert close(data.grad, 4)
-
-
-@builtin_only
 def test_a_loop_follows_a_block_of_another_dtype_and_a_write_that_raises_the_version(amp):
     net, _ = initialize(amp, "O1", constant(1.0))
     data = ones().requires_grad_()
@@ -248,3 +240,49 @@ def test_a_weight_in_a_loop_may_meet_an_operand_that_is_no_tensor(amp):
 
     net, _ = initialize(amp, "O1", constant())
     assert all(net.weight @ Operator() is net.weight for _ in range(6))
+
+
+class Vector(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(4))
+
+    def forward(self, data):
+        return data @ self.weight
+
+
+@pytest.mark.parametrize("probes", [False, True])
+@pytest.mark.parametrize("ending", ["backward", "grad"])
+@pytest.mark.parametrize("runs", [5, 40])
+@pytest.mark.parametrize("layer", [lambda: constant(1.0), Vector], ids=["matrix", "vector"])
+def test_a_perturbation_that_is_put_back_reaches_no_backward_pass(amp, layer, runs, ending, probes):
+    net, optimizer = initialize(amp, "O1", layer())
+    data = ones().requires_grad_()
+    back(amp, sum(net(ones()).float().sum() for _ in range(runs)), optimizer)
+    clean = sum(net(data).float().mean() for _ in range(runs))
+    want = runs / len(data)
+    if probes:
+        clean.backward(inputs=[net.weight], retain_graph=True)
+    net.weight.data.fill_(3)
+    kept = [net(ones()) for _ in range(runs)]
+    net.weight.data.fill_(1)
+    if ending == "backward":
+        clean.backward()
+    assert close(data.grad if ending == "backward" else torch.autograd.grad(clean, data)[0], want) and kept
+
+
+@builtin_only
+@needs_cuda
+def test_nothing_is_shared_with_another_stream(amp):
+    """A copy's memory goes back to the stream that made it, and a CUDA graph would go on using it."""
+    net, _ = initialize(amp, "O1", nn.Linear(4, 6))
+    saved, side = [], torch.cuda.Stream()
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.detach()) or saved[-1], lambda t: t):
+        outputs = [net(ones().requires_grad_()) for _ in range(6)]
+        before = {tensor.data_ptr() for tensor in saved}
+        count = len(saved)
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            outputs.append(net(ones().requires_grad_()))
+        side.synchronize()
+    assert saved[count:] and before.isdisjoint(tensor.data_ptr() for tensor in saved[count:])

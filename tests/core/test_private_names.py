@@ -54,6 +54,8 @@ ON_INSTANCES = {
 }
 # Of other versions of torch. The code looks before it uses them.
 HISTORIC = "_step_count _with_counter"
+# A build of torch without CUDA lacks this. test_sharing.py covers it.
+CUDA = "_cuda_getCurrentRawStream"
 # Set for schedulers, which test_optimizers.py covers.
 WRITTEN = "_opt_called"
 # A scheduler marks its wrapper of the step with this, which test_skips_on_device.py covers.
@@ -118,7 +120,7 @@ def test_the_lists_are_complete():
         elif isinstance(node, ast.Call) and getattr(node.func, "attr", getattr(node.func, "id", "")) in LOOKUPS:
             used.update(ast.literal_eval(arg) for arg in node.args[1:2] if type(arg).__name__ in ("Constant", "Str"))
     names = [*PRIVATE, *FOR_COMPILING, *ON_INSTANCES, HISTORIC, WRITTEN, MARKS, DISTRIBUTED, APEX, PYTHON_AND_WRAPT]
-    listed = " ".join(names)
+    listed = " ".join([*names, CUDA])
     listed = re.findall(r"\w+", listed)
     listed += re.findall(r"\w+", " ".join(patch.target for patch in PATCHED))
     assert {name for name in used - own - set(listed) if name.startswith("_") and not name.endswith("__")} == set()

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from ...core.base.compat import autocast_dtype, autocast_enabled, convert, is_traced_by_dynamo
+from ...core.base.compat import autocast_dtype, autocast_enabled, is_traced_by_dynamo
 from ...core.base.containers import has_sparse
 from ...core.base.imitation import as_equal, lookup, replace
 from ...core.base.state import current
@@ -52,12 +52,15 @@ def _guard(rule: Rule, name: str, function: Function, is_method: bool) -> Functi
         if is_traced() or not is_grad_enabled():
             return function(*args, **kwargs)
         # No variable holds a tensor here, since torch.jit.trace would name its inputs after it.
+        looping = None
         for place in places:
             sharing = count_use(args[place]) if place < len(args) else None
             if sharing is Sharing.CASTS and not kwargs and type(args[place]) is Parameter:
-                return _call_with_shared_casts(function, args, place)
-            if sharing is not None and "out" not in kwargs:
+                looping = place
+            elif sharing is not None and "out" not in kwargs:
                 args = _with_shared_memory(args, args[place])
+        if looping is not None:
+            return _call_with_shared_casts(function, args, looping)
         if kwargs and count_use(kwargs.get("weight")) is not None:
             (kwargs["weight"],) = _with_shared_memory((kwargs["weight"],), kwargs["weight"])
         return function(*args, **kwargs)
@@ -85,8 +88,7 @@ class _Casts:
 
     def __init__(self, params: Sequence[Tensor], dtype: torch.dtype) -> None:
         self.dtype, self.calls, self.marks = dtype, 1, list(map(_mark, params))
-        share = weight_cache.cast_into_shared_memory
-        self.copies = {id(each): share(each, dtype) if each.dim() > 1 else convert(each, dtype) for each in params}
+        self.copies = {id(each): weight_cache.cast_into_shared_memory(each, dtype) for each in params}
         # These aliases have versions of their own, so autograd does not mind the refills.
         self.targets, self.sources = [self.copies[id(each)].data for each in params], [each.data for each in params]
 
@@ -97,8 +99,8 @@ class _Casts:
         # A library that offloads saved tensors may have emptied a copy's storage.
         if not (all(map(_is_set_to, params, self.sources)) and all(map(_address, self.targets))):
             return False
-        if self.calls == 1:
-            weight_cache.refill_later(params, dtype)
+        for param in params if self.calls == 1 else ():
+            weight_cache.refill_later(param, dtype)
         self.calls += 1
         torch._foreach_copy_(self.targets, self.sources)
         return True

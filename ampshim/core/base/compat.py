@@ -74,6 +74,12 @@ is_compiling: Callable[[], bool] = getattr(getattr(torch, "compiler", None), "is
 is_traced_by_dynamo: Callable[[], bool] = getattr(getattr(torch, "compiler", None), "is_dynamo_compiling", bool)
 _is_transforming: Callable[[], bool] = getattr(torch._C, "_are_functorch_transforms_active", bool)
 _is_tracing: Callable[[], object] = getattr(torch._C, "_is_tracing", torch._C._get_tracing_state)
+_stream_handle: Callable[[int], int] = getattr(torch._C, "_cuda_getCurrentRawStream", lambda index: 0)
+
+
+def is_on_default_stream(tensor: Tensor) -> bool:
+    """Whether an op on this tensor would run there now. No CUDA graph is ever captured on that stream."""
+    return not tensor.is_cuda or _stream_handle(tensor.get_device()) == 0
 
 
 def never_compiled(function: _Function) -> _Function:

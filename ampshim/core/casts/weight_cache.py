@@ -16,7 +16,8 @@ from torch import Tensor
 from torch.multiprocessing import reductions
 from torch.nn import Parameter
 
-from ..base.compat import TORCH, convert, is_capturing, is_traced_by_dynamo
+from ...patching import Args, Function, Kwargs
+from ..base.compat import TORCH, convert, in_backward, is_capturing, is_on_default_stream, is_traced_by_dynamo
 from ..base.state import current
 
 _FLOAT32, _CAN_SHARE = torch.float32, TORCH >= (2, 3)
@@ -49,14 +50,27 @@ class _Memory(NamedTuple):
     # This has the copy's dtype and device.
     empty: Tensor
 
+    def fill(self, owner: weakref.ref[Tensor], offset: int, shape: torch.Size, stride: tuple[int, ...]) -> bool:
+        """Copy the weight again, and say whether that may be needed once more."""
+        source, copy = (torch.UntypedStorage._new_with_weak_ptr(each.cdata) for each in (self.source, self.copy))
+        param = owner()
+        # After a write that autograd knows of, a graph keeps the weights that it ran with.
+        if source is None or copy is None or param is None or param._version != self.version:
+            return False
+        is_captured = not is_on_default_stream(self.empty) and torch.cuda.is_current_stream_capturing()
+        if source.nbytes() and copy.nbytes() and not is_captured:
+            weight = self.empty.new_empty(0, dtype=_FLOAT32).set_(source, offset, shape, stride)
+            self.empty.data.set_(copy, 0, shape, self.stride).copy_(weight)
+        return True
+
 
 _memory: dict[object, _Memory] = {}
 # Each holder belongs to a node of a graph, so that nothing here keeps a weight alive.
 _held: dict[object, weakref.ref[_Holder]] = {}
 # These are the apex engine's casts of parameters. An entry holds its weight, so that the id stays unique.
 _casts: dict[int, tuple[Tensor, int, Tensor]] = {}
-# Each of these fills a copy that has been used more than once from its weight.
-_refills: dict[object, Callable[[], object]] = {}
+# Each of these fills a copy that has been used more than once from its weight, and says whether it is still in use.
+_refills: dict[object, Callable[[], bool]] = {}
 # By a weight's id, these count its uses in this pass, and in the last pass that used it.
 _uses: dict[int, int] = {}
 _last_uses: dict[int, int] = {}
@@ -64,13 +78,21 @@ _last_uses: dict[int, int] = {}
 
 def refill() -> None:
     """Before a backward pass: a later use may have filled a shared copy from weights that have been put back since."""
-    while _refills:
-        _refills.popitem()[1]()
+    for key, fill in list(_refills.items()):
+        if not fill():
+            _refills.pop(key, None)
+
+
+def run_backward(call: Function, _: None, args: Args, kwargs: Kwargs) -> object:
+    if _refills and not in_backward():
+        refill()
+    return call(*args, **kwargs)
 
 
 def clear() -> None:
-    """End a pass."""
-    refill()
+    """End a pass. The refills of shared memory stay, since a graph may be kept for a later one."""
+    for key in list(_casts) if _refills else ():
+        _refills.pop((key,), bool)()
     _casts.clear()
     _memory.clear()
     while _held:
@@ -99,7 +121,8 @@ def count_use(value: Any) -> Sharing | None:
     key = id(value)
     uses, last = _uses.get(key, 0) + 1, _last_uses.get(key, 0)
     _uses[key] = uses
-    if uses <= last <= _FEW_USES or is_capturing():
+    # A copy's memory goes back to the stream that made it, while another, or a CUDA graph, may still be using it.
+    if uses <= last <= _FEW_USES or is_capturing() or not is_on_default_stream(value):
         return None
     return Sharing.CASTS if uses > _FEW_USES or last > _FEW_USES else Sharing.MEMORY
 
@@ -157,13 +180,16 @@ def cast_into_shared_memory(value: Tensor, dtype: torch.dtype, weights: Sequence
         storage = torch.UntypedStorage._new_with_weak_ptr(found.copy.cdata)
         # A library that offloads saved tensors may have emptied the storage.
         if storage is not None and storage.nbytes():
-            if not weights and place not in _refills:
-                _refills[place] = functools.partial(_fill, found, *place[1:4])
+            if not weights:
+                refill_later(value, dtype)
             return found.empty.data.set_(storage, 0, value.shape, found.stride).copy_(value)
     copy = convert(value, dtype)
-    if len(_memory) > _MOST_ENTRIES:
-        _memory.clear()
+    if found is not None and found.copy.expired():
+        _refills.pop(found.copy.cdata, None)
+    if max(len(_memory), len(_refills)) > _MOST_ENTRIES:
         refill()
+        _memory.clear()
+        _refills.clear()
     weak = reductions.StorageWeakRef
     source, target = weak(first.untyped_storage()), weak(copy.untyped_storage())
     _memory[place] = _Memory(source, version, target, copy.stride(), copy.new_empty(0))
@@ -174,18 +200,13 @@ def _place(first: Tensor, value: Tensor, dtype: torch.dtype) -> tuple[Any, ...]:
     return first.untyped_storage()._cdata, first.storage_offset(), value.shape, value.stride(), dtype
 
 
-def refill_later(weights: Sequence[Tensor], dtype: torch.dtype) -> None:
-    """The caller is about to fill these weights' shared copies again."""
-    for place in [_place(weight, weight, dtype) for weight in weights if weight.dim() > 1]:
-        if place in _memory:
-            _refills[place] = functools.partial(_fill, _memory[place], *place[1:4])
-
-
-def _fill(memory: _Memory, offset: int, shape: torch.Size, stride: tuple[int, ...]) -> None:
-    source, copy = (torch.UntypedStorage._new_with_weak_ptr(each.cdata) for each in (memory.source, memory.copy))
-    if source is not None and copy is not None and source.nbytes() and copy.nbytes():
-        weight = memory.empty.new_empty(0, dtype=_FLOAT32).set_(source, offset, shape, stride)
-        memory.empty.data.set_(copy, 0, shape, memory.stride).copy_(weight)
+def refill_later(weight: Tensor, dtype: torch.dtype) -> None:
+    """The caller is about to write this weight's shared copy again."""
+    place = _place(weight, weight, dtype)
+    memory = _memory.get(place)
+    if memory is not None and memory.copy.cdata not in _refills:
+        owner = weakref.ref(weight if weight._base is None else weight._base)
+        _refills[memory.copy.cdata] = functools.partial(memory.fill, owner, *place[1:4])
 
 
 def cast_weight(tensor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -195,9 +216,16 @@ def cast_weight(tensor: Tensor, dtype: torch.dtype) -> Tensor:
         _, seen, copy = _casts[key]
         alike = copy.shape == tensor.shape and copy.device == tensor.device and copy.dtype is dtype
         if seen == version and alike and copy.requires_grad == tensor.requires_grad:
-            _refills[key] = fill = functools.partial(copy.data.copy_, tensor.detach())
+            _refills[key,] = fill = functools.partial(_fill_cast, copy.data, tensor.detach(), version)
             fill()
             return copy
     copy = convert(tensor, dtype)
     _casts[key] = tensor, version, copy
     return copy
+
+
+def _fill_cast(copy: Tensor, weight: Tensor, version: int) -> bool:
+    is_current = weight._version == version
+    if is_current:
+        copy.copy_(weight)
+    return is_current

@@ -7,7 +7,7 @@ import weakref
 from torch import Tensor
 
 from ...patching import Args, Function, Kwargs, Patches
-from ..base.compat import in_backward, is_compiling
+from ..base.compat import TORCH, in_backward, is_compiling
 from ..base.messages import warn_once
 from ..base.protocols import Optimizer
 from ..casts import weight_cache
@@ -29,7 +29,8 @@ def backward(call: Function, _: None, args: Args, kwargs: Kwargs) -> object:
     for cycle in cycles:
         if id(roots) in map(id, cycle.scaled_losses):
             return _counted(call, args, kwargs)
-    weight_cache.refill()
+    if TORCH < (2, 3):
+        weight_cache.refill()
     for cycle in cycles:
         if cycle.auditor.strays:
             cycle.auditor.forget_zeroed_strays()
