@@ -226,6 +226,16 @@ def sync_batch_norm_has_no_sync_and_takes_an_empty_batch(amp):
         assert all(close(*pair, 1e-5) for pair in zip(part.buffers(), whole.buffers()))
 
 
+def a_rank_with_an_empty_16_bit_batch_takes_part_in_backward(amp):
+    amp.initialize([], opt_level="O0", verbosity=0)
+    whole, part = nn.BatchNorm1d(4), supplied.SyncBatchNorm(4)
+    data = batch(0).half().float().requires_grad_()
+    mine = data[: 4 * dist.get_rank()].detach().half().requires_grad_()
+    for layer, rows in ((whole, data), (part, mine)):
+        (layer(rows).float() * batch(1)[: len(rows)]).sum().backward()
+    assert not len(mine) or close(mine.grad, data.grad, 0.02)
+
+
 def bfloat16_gradients_are_reduced(amp, wrapper):
     for options in ({}, {"delay_allreduce": True}):
         net = nn.Sequential(nn.BatchNorm1d(4), nn.Linear(4, 2))
@@ -321,6 +331,7 @@ def rank_main(rank, engine, folder, tree=None):
     sync_batch_norm_counts_and_normalizes_in_fp32(amp)
     a_delayed_allreduce_has_no_sync_on_a_rank_that_used_every_weight(amp)
     sync_batch_norm_has_no_sync_and_takes_an_empty_batch(amp)
+    a_rank_with_an_empty_16_bit_batch_takes_part_in_backward(amp)
     dist.destroy_process_group()
 
 

@@ -130,7 +130,8 @@ class _Normalize(_TorchsFunction):
     @staticmethod
     def forward(context: Any, *args: Any) -> Tensor:
         batch, weight, bias, mean, invstd, counts, eps, context.process_group = args
-        context.save_for_backward(batch, weight, mean, invstd, counts)
+        # For an empty batch, torch's backward sends zeros of the saved batch's dtype, where other ranks send wide sums.
+        context.save_for_backward(batch if batch.numel() else batch.to(mean.dtype), weight, mean, invstd, counts)
         if not batch.numel():
             return torch.empty_like(batch)
         return torch.batch_norm_elemt(batch, weight, bias, mean, invstd, eps)
