@@ -1,6 +1,7 @@
 """The supplied optimizers skip an overflowed step on the device, and end where a skip on the host ends."""
 
 import copy
+import functools
 import io
 import json
 import math
@@ -149,6 +150,90 @@ def test_a_skipped_step_makes_no_state_for_a_weight_that_joins_in_it(amp, name):
     before = run.everything()
     run.steps(INF)
     assert run.everything() == before
+
+
+def started(amp, name, dtypes=(torch.float,), **options):
+    """A run whose next verdict stays on the device. A name that apex lacks is that of torch's fused optimizer."""
+    from apex import optimizers
+
+    def make(params):
+        kind = getattr(optimizers, name, None) or functools.partial(getattr(torch.optim, name), fused=True)
+        return kind(params, lr=0.05, **options)
+
+    run, net = Run(amp), nn.ParameterList([torch.randn(3, dtype=dtype) for dtype in dtypes])
+    run.net, run.optimizer = amp.initialize(net, make(net.parameters()), opt_level="O1")
+    run.steps(CLEAN, CLEAN, CLEAN)
+    return run
+
+
+@pytest.mark.parametrize("name", ["FusedAdam", "FusedSGD", "Adam", "SGD"])
+def test_an_overflow_in_several_dtypes_is_one_skip(amp, capsys, name):
+    # The fp64 zeros that FusedSGD's zero_grad leaves by default would send the verdict to the host.
+    run = started(amp, name, [torch.float, torch.double], **({"set_grad_none": True} if name == "FusedSGD" else {}))
+    before = run.everything()
+    run.steps(INF)
+    assert run.everything() == before
+    assert scale(amp) == 2**15 and "Skipped 1 of" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", ["FusedSGD", "SGD"])
+def test_a_skipped_step_does_not_start_a_momentum_that_was_reset(amp, name):
+    run = started(amp, name, momentum=0.9)
+    run.optimizer.state[run.net[0]]["momentum_buffer"] = None
+    before = run.everything()
+    run.steps(INF)
+    assert run.everything() == before
+
+
+def test_a_skipped_step_does_not_start_the_norms_of_a_new_group(amp):
+    run = started(amp, "FusedNovoGrad")
+    run.optimizer.add_param_group({"params": run.optimizer.param_groups.pop()["params"]})
+    run.steps(INF, CLEAN)
+    assert run.optimizer.param_groups[0]["exp_avg_sq"][1].isfinite().all()
+
+
+def test_a_wrapper_around_a_schedulers_wrapper_does_not_run_in_a_skipped_step(amp):
+    from apex.optimizers import FusedAdam
+
+    run = Run(amp)
+    run.optimizer = FusedAdam(run.net.parameters())
+    torch.optim.lr_scheduler.StepLR(run.optimizer, 1)
+    inner = run.optimizer.step
+    run.optimizer.step = functools.wraps(inner)(lambda: (inner(), run.hooked.append(True)))
+    amp.initialize(run.net, run.optimizer, opt_level="O1", verbosity=0)
+    run.steps(CLEAN, CLEAN, INF, CLEAN)
+    assert len(run.hooked) == 3
+
+
+def test_a_hook_before_every_optimizers_step_does_not_run_in_a_skipped_one(amp):
+    from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+    run = Run(amp)
+    with register_optimizer_step_pre_hook(lambda *_: run.hooked.append(True)):
+        run.steps(CLEAN, CLEAN, INF, CLEAN)
+    assert len(run.hooked) == 3
+
+
+def test_explain_adds_no_sync_to_the_script_that_it_watches(amp, capsys):
+    from ampshim.diagnose.speed.following import NothingMeasured, explain_script
+
+    run = started(amp, "FusedAdam")
+    run.backward(INF)
+    with pytest.raises(NothingMeasured):
+        explain_script(run.optimizer.step, 3)
+    # The host tells of a skip at once if it has read the flag.
+    assert "Skipping step" not in capsys.readouterr().out
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two devices")
+def test_the_count_follows_a_model_to_another_device(amp):
+    run = Run(amp)
+    run.steps(CLEAN, CLEAN, INF, CLEAN)
+    run.net.to("cuda:1")
+    # Reading the scale lets it go straight to the new device, so that the next flag meets the old count.
+    amp.state_dict()
+    run.steps(CLEAN, INF, CLEAN)
+    assert run.optimizer.param_groups[0]["step"] == 5
 
 
 def test_hooks_and_wrappers_of_the_step_do_not_run_when_it_is_skipped(amp):

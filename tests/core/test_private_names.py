@@ -35,7 +35,7 @@ PRIVATE = """
     torch._C._dispatch_tls_is_dispatch_key_excluded torch._C._dispatch_tls_is_dispatch_key_included
     torch._C._dispatch_tls_set_dispatch_key_excluded torch._C._dispatch_tls_set_dispatch_key_included
     torch._C._storage_Use_Count torch.optim.optimizer:_global_optimizer_post_hooks
-    torch._fused_adam_ torch._fused_adamw_ torch._fused_sgd_
+    torch._fused_adam_ torch._fused_adamw_ torch._fused_sgd_ torch.optim.optimizer:_global_optimizer_pre_hooks
     torch._C._len_torch_dispatch_stack torch.UntypedStorage._cdata torch.UntypedStorage._new_with_weak_ptr
 """.split()
 # Only `compile=True` uses these.

@@ -47,6 +47,11 @@ class FusedNovoGrad(base.ForeachOptimizer):
             raise RuntimeError("FusedNovoGrad's norm_type must be 2, for the L2 norm, or 0, for the maximum.")
         self.moment_mode, self.set_grad_none = 0 if reg_inside_moment else 1, set_grad_none
 
+    def _is_ready_to_skip(self) -> bool:
+        """A group's running norms start from its first gradients, which must not be those of a skipped step."""
+        has_norms = all(group.get("exp_avg_sq") or not base.gradients(group) for group in self.param_groups)
+        return has_norms and super()._is_ready_to_skip()
+
     def _update(self, gate: Gate) -> None:
         for group in self.param_groups:
             running = self._running_norms(group, gate)

@@ -75,8 +75,11 @@ def _choose(skips: Tensor, usual: Number, if_skipped: Number) -> Tensor:
 def _count(before: int | Count, flag: Tensor | None) -> tuple[Number, int | Count]:
     if flag is None:
         return int(before) + 1, int(before) + 1
-    step = before.tensor + 1 if isinstance(before, Count) else flag.new_full((), int(before) + 1, dtype=torch.float64)
-    return step, Count(step - flag.sign())
+    if isinstance(before, Count):
+        step = before.tensor.to(flag.device) + 1
+    else:
+        step = flag.new_full((), int(before) + 1, dtype=torch.float64)
+    return step, Count(step - flag)
 
 
 def _corrections(step: Number, *betas: float) -> tuple[Number, Number]:

@@ -127,20 +127,25 @@ def _has_hooks(optimizer: Optimizer) -> bool:
     if getattr(optimizer, "_optimizer_step_post_hooks", None) is None:
         return False
     hooked: Any = optimizer
-    shared = sys.modules["torch.optim.optimizer"]._global_optimizer_post_hooks
-    return bool(hooked._optimizer_step_pre_hooks or hooked._optimizer_step_post_hooks or shared)
+    module = sys.modules["torch.optim.optimizer"]
+    shared = [*module._global_optimizer_pre_hooks.values(), *module._global_optimizer_post_hooks.values()]
+    # ampshim's own hooks only watch, and the step that `explain` measures must be the one that runs without it.
+    foreign = [hook for hook in shared if not str(getattr(hook, "__module__", "")).startswith("ampshim.")]
+    return bool(hooked._optimizer_step_pre_hooks or hooked._optimizer_step_post_hooks or foreign)
 
 
 def _can_skip_itself(optimizer: Optimizer, original: Function) -> bool:
     """Hooks and a script's own wrapper around the step would run whatever the flag says. A scheduler's only counts."""
     is_schedulers = hasattr(original, "_wrapped_by_lr_sched") or hasattr(original, "_with_counter")
-    if _has_hooks(optimizer) or not (is_schedulers or getattr(original, "__func__", None) is type(optimizer).step):
+    # A script's wrapper may have copied a scheduler's mark, so it also matters what it wraps.
+    function = getattr(original, "__wrapped__" if is_schedulers else "__func__", None)
+    if _has_hooks(optimizer) or function is not type(optimizer).step:
         return False
-    if isinstance(optimizer, SkipsOnDevice):
-        return optimizer._is_ready_to_skip()
-    # torch's fused SGD leaves a new momentum buffer uninitialised if it skips the step that creates it.
+    if isinstance(optimizer, SkipsOnDevice) and not optimizer._is_ready_to_skip():
+        return False
+    # A momentum buffer that a skipped step creates holds the overflow, or in torch's fused SGD is uninitialised.
     return all(
-        vars(optimizer)["state"].get(param) or param.grad is None
+        param.grad is None or vars(optimizer)["state"].get(param, {}).get("momentum_buffer") is not None
         for group in optimizer.param_groups
         if group.get("momentum")
         for param in group["params"]

@@ -16,7 +16,10 @@ _clear_flags: dict[torch.device, Tensor] = {}
 
 
 class OverflowCheck:
-    """Collects, on each device, whether a gradient was not finite."""
+    """Collects, on each device, whether a gradient was not finite.
+
+    A flag is 0 or 1, and never a sum, because torch's fused optimizers skip a step only for exactly 1.
+    """
 
     def __init__(self) -> None:
         self.flags: dict[torch.device, Tensor] = {}
@@ -31,7 +34,7 @@ class OverflowCheck:
         """Leave one flag, on this device, that stands for all."""
         flag = self.flag(device)
         for other in [each for each in self.flags if each != device]:
-            flag.add_(self.flags.pop(other).to(device))
+            torch.max(flag, self.flags.pop(other).to(device), out=flag)
         return flag
 
     def found(self) -> bool:
@@ -62,7 +65,7 @@ def unscale(grads: Iterable[Tensor | None], scale: Scale, check: OverflowCheck |
         if check is not None:
             # A finite number times zero is 0, and an infinity or a NaN times zero is NaN.
             totals = [(grad.float() if dtype is torch.float16 else grad).mul(0).sum().float() for grad in group]
-            check.flag(device).add_(torch.isnan(torch.stack(totals).sum()).float())
+            check.flag(device).masked_fill_(torch.isnan(torch.stack(totals).sum()), 1)
         multiply_each(group, 1 / float(scale))
 
 
