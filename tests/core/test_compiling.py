@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 import ampshim
 
+from ..support import coverage
 from ..support.engines import DEVICE
 from ..support.kit import (
     back,
@@ -96,6 +97,12 @@ class Scripted(nn.Module):
         return len(self.calls) == int(self.count) == times
 
 
+def require_traced_casts(engine):
+    """apex's wrappers cast CUDA tensors alone, and torch.compile sees through the CPU's stand-in for those."""
+    if engine == "apex" and DEVICE != "cuda":
+        pytest.skip(coverage.NO_CUDA)
+
+
 def heard(function):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -105,7 +112,10 @@ def heard(function):
 
 @unwarned
 @levels()
-def test_training_runs_one_graph_and_agrees_with_uncompiled_training(install, backend, level):
+def test_training_runs_one_graph_and_agrees_with_uncompiled_training(install, backend, engine, level):
+    if level == "O1":
+        require_traced_casts(engine)
+
     def trained(**options):
         torch.manual_seed(0)
         amp = install(**options)
@@ -265,7 +275,8 @@ def test_a_hook_that_is_added_later_runs(amp, backend):
     assert close(net(ones()), 4) and backend.runs == 2
 
 
-def test_a_rule_that_is_registered_later_holds(amp, backend):
+def test_a_rule_that_is_registered_later_holds(amp, backend, engine):
+    require_traced_casts(engine)
     net, _ = initialize(amp, "O1", Scripted(lambda hidden: torch.tanh(hidden)))
     assert net(ones()).dtype == torch.half
     amp.register_float_function(torch, "tanh")
