@@ -49,20 +49,20 @@ def _guard(rule: Rule, name: str, function: Function, is_method: bool) -> Functi
     def guard(*args: Any, **kwargs: Any) -> Any:
         if if_sparse is not None and has_sparse(args):
             return if_sparse(*args, **kwargs)
-        if is_traced() or not is_grad_enabled():
-            return function(*args, **kwargs)
-        # No variable holds a tensor here, since torch.jit.trace would name its inputs after it.
-        looping = None
-        for place in places:
-            sharing = count_use(args[place]) if place < len(args) else None
-            if sharing is Sharing.CASTS and not kwargs and type(args[place]) is Parameter:
-                looping = place
-            elif sharing is not None and "out" not in kwargs:
-                args = _with_shared_memory(args, args[place])
-        if looping is not None:
-            return _call_with_shared_casts(function, args, looping)
-        if kwargs and count_use(kwargs.get("weight")) is not None:
-            (kwargs["weight"],) = _with_shared_memory((kwargs["weight"],), kwargs["weight"])
+        # torch.jit.trace checks with grad off that an op comes from the same line, and names inputs after variables.
+        # So there is one plain call, and no variable holds a tensor.
+        if not is_traced() and is_grad_enabled():
+            looping = None
+            for place in places:
+                sharing = count_use(args[place]) if place < len(args) else None
+                if sharing is Sharing.CASTS and not kwargs and type(args[place]) is Parameter:
+                    looping = place
+                elif sharing is not None and "out" not in kwargs:
+                    args = _with_shared_memory(args, args[place])
+            if looping is not None:
+                return _call_with_shared_casts(function, args, looping)
+            if kwargs and count_use(kwargs.get("weight")) is not None:
+                (kwargs["weight"],) = _with_shared_memory((kwargs["weight"],), kwargs["weight"])
         return function(*args, **kwargs)
 
     return guard if is_method else as_equal(guard, function)
