@@ -415,3 +415,18 @@ def test_the_gradient_of_a_norm_is_computed_in_fp32(amp, order, value, factor):
     data = torch.full((2, 16), value, dtype=torch.half, requires_grad=True)
     (grad,) = torch.autograd.grad(data.norm(order, dim=1).sum() * factor, data)
     assert close(grad.float() / factor, 16 ** (1 / order - 1), 1e-3)
+
+
+@needs_torch(2, 5)
+@builtin_only
+@levels("O1", "O2")
+def test_compiled_code_keeps_the_floor_of_a_clamp_and_of_a_norm(amp, level):
+    def floors(data):
+        return data.clamp_min(1e-12).log(), F.normalize(data)
+
+    torch._dynamo.reset()
+    initialize(amp, level)
+    zeros = torch.zeros(2, 4, dtype=torch.half)
+    with told_of_eps() as told:
+        logs, normalized = torch.compile(floors, backend="aot_eager", fullgraph=True)(zeros)
+    assert close(normalized, 0) and (close(logs, -27.631, 1e-3) if level == "O1" else told)

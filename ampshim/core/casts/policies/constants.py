@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ....patching import Args
-from ...base.compat import NARROW, in_backward, is_compiling
+from ...base.compat import NARROW, in_backward, is_compiling, is_traced_by_dynamo
 from ...base.messages import warn_once
 from ...base.state import Region, autograd_threads, current, thread
 from .common import Call, caster
@@ -96,8 +96,8 @@ def _callers() -> Iterator[tuple[str, FrameType]]:
 
 
 def is_called_by(module: str) -> bool:
-    """While torch.compile traces, the callers are unknown, and the answer is yes."""
-    return is_compiling() or next(_callers())[0] == module
+    """Dynamo cannot see the callers. It does not trace into torch's functions, so there the caller is the script."""
+    return not is_traced_by_dynamo() and next(_callers())[0] == module
 
 
 def tell_of_lost_eps() -> None:
