@@ -71,7 +71,7 @@ class Backend:
 def backend(monkeypatch):
     backend = Backend()
     torch.compiler.reset()
-    monkeypatch.setattr("ampshim.core.compiling._BACKEND", backend)
+    monkeypatch.setattr("ampshim.core.lowering._BACKEND", backend)
     return backend
 
 
@@ -408,7 +408,7 @@ def test_an_output_that_leads_to_another_gets_the_gradient_of_that(amp, backend,
 @pytest.mark.parametrize(("ranks", "parts"), [(1, 1), (2, 2)])
 def test_several_ranks_get_their_gradients_bucket_by_bucket(amp, backend, monkeypatch, ranks, parts):
     monkeypatch.setenv("WORLD_SIZE", str(ranks))
-    monkeypatch.setattr("ampshim.core.compiling._BUCKET", 64)
+    monkeypatch.setattr("ampshim.core.lowering._BUCKET", 64)
     net = amp.initialize(nn.Sequential(constant(), constant()), verbosity=0)
     assert close(net(ones()), 4) and backend.runs == parts
 

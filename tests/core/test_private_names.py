@@ -77,11 +77,11 @@ def test_the_name_exists(name):
 
 @needs_torch(2, 9)
 def test_what_compiling_needs_exists():
-    from ampshim.core import compiling
+    from ampshim.core import compiling, lowering
 
     names = [f"torch._dynamo.config.{name}" for name in compiling._DYNAMO]
-    names += [f"torch._functorch.config.{name}" for name in compiling._AUTOGRAD]
-    names += [f"torch._inductor.config.{name}" for name in compiling._INDUCTOR]
+    names += [f"torch._functorch.config.{name}" for name in lowering._AUTOGRAD]
+    names += [f"torch._inductor.config.{name}" for name in lowering._INDUCTOR]
     for name in (*FOR_COMPILING, *names):
         pkgutil.resolve_name(name)
 

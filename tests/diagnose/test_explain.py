@@ -338,7 +338,7 @@ def test_the_optimizers_ops_are_not_blamed_on_casts(amp):
 @needs_torch(2, 9)
 @pytest.mark.parametrize("compiles", [False, True])
 def test_compiling_is_advised_for_a_busy_host_unless_it_is_on(install, monkeypatch, compiles):
-    monkeypatch.setattr("ampshim.core.compiling._BACKEND", "aot_eager")
+    monkeypatch.setattr("ampshim.core.lowering._BACKEND", "aot_eager")
     net, _ = initialize(install(compile=compiles), "O1")
     explanation = explain_paced(net, ones(), device=V100, pace=lambda op: 1e-6)
     assert kinds(explanation)[0] == "host" and ("`ampshim run --compile`" in str(explanation)) != compiles

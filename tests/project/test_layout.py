@@ -11,7 +11,7 @@ from ..support.process import ROOT
 
 # A part may import only from itself and from those after it. A module belongs to the longest name that it starts with.
 LAYERS = """__main__ cli __init__ installer diagnose repair builtin builtin._engine
-    core.forward core.compiling core.state_dicts core.hardware
+    core.forward core.compiling core.lowering core.state_dicts core.hardware
     core.torch_patches core.training core.copies core.casts core.base core
     rules patching moved _boot""".split()
 SOURCES = {path: ast.parse(path.read_text()) for path in sorted((ROOT / "ampshim").rglob("*.py"))}
