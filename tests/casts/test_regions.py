@@ -233,6 +233,21 @@ def test_a_region_outlasts_a_graph_break(amp, name):
     assert [compiled(big()), compiled(big())] == [(FLOAT, FLOAT, HALF)] * 2 and product_dtype() == HALF
 
 
+@needs_torch(2, 5)
+@builtin_only
+def test_a_backward_pass_that_compiled_code_starts_has_the_casts(amp):
+    def step(loss):
+        with amp.scale_loss(loss, optimizer) as scaled:
+            scaled.backward()
+
+    model, optimizer = initialize(amp, "O1")
+    seen, result = [], model(ones())
+    result.register_hook(lambda grad: seen.append((grad.float() @ grad.float().t()).dtype))
+    torch.compiler.reset()
+    torch.compile(step, backend="aot_eager")(result.float().mean())
+    assert seen == [HALF] and product_dtype() == HALF
+
+
 def together(*coroutines):
     async def gather():
         return await asyncio.gather(*coroutines)

@@ -87,6 +87,10 @@ def never_compiled(function: _Function) -> _Function:
     return torch._disable_dynamo(function) if TORCH >= (2, 1) else function  # type: ignore[return-value]
 
 
+def break_graph(reason: str) -> None:
+    torch._dynamo.graph_break(msg=reason)
+
+
 def is_capturing() -> bool:
     """Whether tensors stand for a graph's values now, so that none may be kept for later."""
     return is_compiling() or _is_transforming() or bool(_is_tracing())

@@ -10,7 +10,14 @@ from typing import Callable, ContextManager, Iterable, Iterator, List, Sequence,
 
 import torch
 
-from ..base.compat import autocast_dtype, autocast_enabled, is_compiling, set_autocast_dtype, set_autocast_enabled
+from ..base.compat import (
+    autocast_dtype,
+    autocast_enabled,
+    break_graph,
+    is_compiling,
+    set_autocast_dtype,
+    set_autocast_enabled,
+)
 from ..base.messages import warn_once
 from ..base.state import Level, Region, Rescue, current, thread
 
@@ -61,9 +68,10 @@ def _follow(level: Level) -> None:
 
 
 def switch(region: Region) -> None:
+    """This must not name `torch`. torch.compile would then compile it by itself, and drop its change to autocast."""
     # Many ops are cast only when their graph is lowered, by which time a region that was merely traced has ended.
     if thread.in_compiled_call:
-        torch._dynamo.graph_break(msg=ENTERS_A_REGION)
+        break_graph(ENTERS_A_REGION)
     thread.region = region
     for device in current.level.autocast:
         set_autocast_enabled(device, region is Region.NORMAL)
