@@ -183,7 +183,9 @@ def test_rms_norm_takes_the_launches_of_torchs(amp, dtype):
 
 
 @pytest.mark.parametrize("setting", ["O0", "O1", "O2", "fp32", "autocast"])
-@pytest.mark.parametrize("weight_dtype", [None, torch.float, torch.half, torch.bfloat16, torch.double])
+@pytest.mark.parametrize(
+    "weight_dtype", [None, torch.float, torch.half, getattr(torch, "bfloat16", None), torch.double]
+)
 @pytest.mark.parametrize("dtype", [torch.float, torch.half, torch.double])
 def test_rms_norm_has_the_dtype_and_the_gradients_of_the_plain_formula(amp, setting, dtype, weight_dtype):
     from apex.normalization import fused_layer_norm as norms
