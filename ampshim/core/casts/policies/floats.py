@@ -27,7 +27,11 @@ class Float(Promote):
 
     def shortcut(self, args: Args, kwargs: Kwargs, dtype: torch.dtype) -> Args | None:
         for arg in args:
-            if arg.dtype in _NOT_PLAIN if isinstance(arg, Tensor) else type(arg) in _MAY_HOLD_MORE:
+            if isinstance(arg, Tensor):
+                if arg.dtype in _NOT_PLAIN:
+                    return None
+            # A list of dimensions holds nothing to cast.
+            elif type(arg) in _MAY_HOLD_MORE and not (type(arg) is list and arg and type(arg[0]) is int):
                 return None
         return None if kwargs else [widen(arg) if isinstance(arg, Tensor) else arg for arg in args]
 
