@@ -8,7 +8,8 @@ import sys
 import time
 import warnings
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, ContextManager
+from unittest import mock
 
 import torch
 
@@ -47,6 +48,11 @@ def _make_room(trainer: Trainer) -> None:
         for optimizer in trainer.optimizers:
             optimizer.zero_grad()
         torch.cuda.empty_cache()
+
+
+def _modes_unseen() -> ContextManager[Any]:
+    """Under a dispatch mode, ampshim shares no casts. The modes here only count, and must see the usual step."""
+    return mock.patch("torch._C._len_torch_dispatch_stack", lambda: 0)
 
 
 def start(trainer: Trainer) -> dict[str, Any]:
@@ -90,7 +96,7 @@ def count(trainer: Trainer) -> dict[str, Any]:
     # that agree settle it.
     counts: list[tuple[int, int]] = []
     while len(counts) < 2 or (len(counts) == 2 and counts[0] != counts[1]):
-        with OpCounter(trainer.device) as counter:
+        with OpCounter(trainer.device) as counter, _modes_unseen():
             loss = trainer.step()
         counts.append((len(counter.ops), len(counter.syncs)))
     ops, syncs = (sorted(column)[1] for column in zip(*counts))
@@ -98,7 +104,8 @@ def count(trainer: Trainer) -> dict[str, Any]:
 
 
 def weigh(trainer: Trainer) -> int:
-    return memory.peak_bytes(trainer.step, trainer.device)
+    with _modes_unseen():
+        return memory.peak_bytes(trainer.step, trainer.device)
 
 
 def warm_up_widely(trainer: Trainer) -> list[float]:

@@ -171,6 +171,23 @@ def test_products_in_fp32_change_neither_the_peak_nor_a_crash():
             torch.mm(data[0], data[0].t().float())
 
 
+@pytest.mark.parametrize("weigh", ["weigh", "weigh_widely"])
+def test_weighing_a_step_leaves_its_casts_shared(weigh):
+    script = f"""
+import types, torch, ampshim
+from benchmarks import worker
+ampshim.install(engine="builtin")
+from apex import amp
+layer = amp.initialize(torch.nn.Linear(128, 128), opt_level="O1", verbosity=0)
+def peak(calls):
+    step = lambda: [layer(torch.ones(1, 128, requires_grad=True)) for _ in range(calls)]
+    return worker.{weigh}(types.SimpleNamespace(step=step, device=torch.device("cpu")))
+print(peak(100) - peak(1))
+"""
+    # A copy for each call would be 99 more.
+    assert 0 < int(run("-c", script).stdout) < 20 * 128 * 128 * 2
+
+
 def test_losses_that_differ_are_not_compared():
     from benchmarks.runner import disagreement
 
