@@ -54,8 +54,8 @@ ON_INSTANCES = {
 }
 # Of other versions of torch. The code looks before it uses them.
 HISTORIC = "_step_count _with_counter"
-# A build of torch without CUDA lacks this. test_sharing.py covers it.
-CUDA = "_cuda_getCurrentRawStream"
+# A build of torch without CUDA lacks these. test_sharing.py and test_hand_over.py cover them.
+CUDA = "_cuda_getCurrentRawStream _cuda_hasPrimaryContext"
 # Set for schedulers, which test_optimizers.py covers.
 WRITTEN = "_opt_called"
 # A scheduler marks its wrapper of the step with this, which test_skips_on_device.py covers.

@@ -20,7 +20,7 @@ from ..support.kit import apex_only, builtin_only, initialize, levels, needs_tor
 
 ROWS = [patch for fix in table.TABLE for patch in fix.patches]
 SKIPPABLE = """imports rules disable_casts wrappers rnn registration model optimizer loss_scale native_rnn rnn_input
-    regions loaders distributed modules extensions diagnostics""".split()
+    regions hand_over loaders distributed modules extensions diagnostics""".split()
 
 
 @needs_torch(2, 3)

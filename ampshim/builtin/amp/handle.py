@@ -14,6 +14,7 @@ from ...core.casts import weight_cache
 from ...core.casts.regions import disable_casts, for_script, is_active_flag, uncast
 from ...core.torch_patches.applying import stop_level
 from ...core.training.scaling import scale_with, scaled_backward
+from .._engine import hand_over
 from ._amp_state import _amp_state
 from .scaler import LossScaler
 
@@ -34,7 +35,8 @@ def scale_loss(
     `loss_id` picks one of `num_losses` scales. `delay_unscale` leaves the gradients scaled until a later pass or
     the step, and `delay_overflow_check` does the same for the check. `model` is unused, as in apex.
     """
-    return scaled_backward(_amp_state, loss, optimizers, loss_id, delay_unscale, delay_overflow_check, exact=True)
+    block = scaled_backward(_amp_state, loss, optimizers, loss_id, delay_unscale, delay_overflow_check, exact=True)
+    return hand_over.spare(loss, block)
 
 
 class NoOpHandle:

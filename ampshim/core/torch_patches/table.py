@@ -140,6 +140,7 @@ TABLE = (
         Patch("torch.autograd:Variable._execution_engine", "core.torch_patches.inheritance:SharingEngine",
               "Before torch 2.3, autograd's threads take the region instead.", VALUE, needed=TORCH < (2, 3)),
     ]),
+    Fix("hand_over", [BUILTIN], "With one GPU, the host loses time by handing each backward pass to another thread."),
     Fix("loaders", BOTH, "A dataset's own arithmetic is cast.", [
         Patch("torch.utils.data._utils.fetch:_MapDatasetFetcher.fetch _IterableDatasetFetcher.fetch",
               "core.torch_patches.inheritance:fetch", "Datasets and collate functions run without O1's casts."),

@@ -1,0 +1,44 @@
+"""Sparing a backward pass the hand-over to autograd's thread of the GPU, which costs the host much of what casts do.
+
+Those threads are there so that several GPUs work at once. With one, the caller only waits for it.
+"""
+
+from __future__ import annotations
+
+from typing import Iterator
+
+import torch
+from torch import Tensor
+
+from ...core.base.state import current
+from ...core.torch_patches.applying import in_force
+
+
+def spare(loss: Tensor, block: Iterator[Tensor]) -> Iterator[Tensor]:
+    """The generator of a `scale_loss` block, whose passes stay on the caller's thread if that loses nothing."""
+    if current.level.dtype is not None and loss.is_cuda and in_force("hand_over") and _is_only_gpu(loss.get_device()):
+        return _on_this_thread(block)
+    return block
+
+
+def _on_this_thread(block: Iterator[Tensor]) -> Iterator[Tensor]:
+    # Blocks of several asyncio tasks may end in any order, so only the one that switches threads off puts them back.
+    if not torch.autograd.is_multithreading_enabled():
+        yield from block
+        return
+    with torch.autograd.set_multithreading_enabled(False):
+        yield from block
+
+
+def _is_only_gpu(index: int) -> bool:
+    """Whether this is the current GPU, and no other holds a tensor. Only torch's own allocator can tell."""
+    has_context = getattr(torch._C, "_cuda_hasPrimaryContext", None)
+    if has_context is None or index != torch.cuda.current_device():
+        return False
+    for other in range(torch.cuda.device_count()):
+        if other != index and has_context(other):
+            if torch.cuda.get_allocator_backend() != "native":
+                return False
+            if torch.cuda.memory_stats_as_nested_dict(other)["allocation"]["all"]["current"]:
+                return False
+    return True
