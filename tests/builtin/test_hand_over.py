@@ -1,14 +1,24 @@
 """With one GPU in use, the passes of a scale_loss block run on the caller's thread."""
 
+import collections
+import itertools
 import threading
 
 import pytest
 import torch
 
 from ..support import devices
-from ..support.kit import back, builtin_only, close, constant, initialize, levels, needs_cuda, ones, step
+from ..support.kit import back, builtin_only, close, constant, initialize, levels, needs_cuda, needs_torch, ones, step
 
-pytestmark = [builtin_only, needs_cuda, pytest.mark.gpu_check]
+pytestmark = [builtin_only, needs_cuda, needs_torch(2, 3), pytest.mark.gpu_check]
+
+
+@pytest.fixture(autouse=True)
+def new_process(monkeypatch):
+    from ampshim.builtin._engine import hand_over
+
+    monkeypatch.setattr(hand_over, "_passes", collections.defaultdict(itertools.count))
+    monkeypatch.setattr(hand_over, "_in_use", set())
 
 
 @pytest.fixture
@@ -38,11 +48,21 @@ def stays_on_this_thread(amp, net, optimizer):
 @levels("O1", "O2", "O3")
 def test_a_pass_stays_while_no_other_gpu_holds_a_tensor(amp, level, others):
     net, optimizer = initialize(amp, level, constant())
-    for tensors in (0, 1, 0):
-        others["tensors"] = tensors
-        assert stays_on_this_thread(amp, net, optimizer) is (tensors == 0)
+    assert stays_on_this_thread(amp, net, optimizer)
     step(amp, net, optimizer)
     assert close(net.weight, 0.3, 1e-3)
+
+
+@pytest.mark.parametrize(("had_context", "most_late"), [(False, 0), (True, 31)])
+def test_a_second_gpu_brings_the_threads_back_for_good(amp, others, had_context, most_late):
+    net, optimizer = initialize(amp, "O1")
+    others["has_context"] = had_context
+    assert stays_on_this_thread(amp, net, optimizer)
+    others.update(has_context=True, tensors=1)
+    stays = [stays_on_this_thread(amp, net, optimizer) for _ in range(32)]
+    others["tensors"] = 0
+    stays += [stays_on_this_thread(amp, net, optimizer) for _ in range(40)]
+    assert not any(stays[most_late:])
 
 
 @pytest.mark.parametrize("has_context", [False, True])

@@ -5,6 +5,8 @@ Those threads are there so that several GPUs work at once. With one, the caller 
 
 from __future__ import annotations
 
+import collections
+import itertools
 from typing import Iterator
 
 import torch
@@ -12,6 +14,12 @@ from torch import Tensor
 
 from ...core.base.state import current
 from ...core.torch_patches.applying import in_force
+
+# Asking the allocator costs much of what is saved, so a GPU that was idle is looked at once in this many passes.
+_LOOK_EVERY = 32
+_passes: dict[int, Iterator[int]] = collections.defaultdict(itertools.count)
+# A GPU stays here for good. A short last batch must not switch threads off for code that waits across them.
+_in_use: set[int] = set()
 
 
 def spare(loss: Tensor, block: Iterator[Tensor]) -> Iterator[Tensor]:
@@ -31,14 +39,19 @@ def _on_this_thread(block: Iterator[Tensor]) -> Iterator[Tensor]:
 
 
 def _is_only_gpu(index: int) -> bool:
-    """Whether this is the current GPU, and no other holds a tensor. Only torch's own allocator can tell."""
+    """Whether this is the current GPU, and no other has been seen to hold a tensor."""
     has_context = getattr(torch._C, "_cuda_hasPrimaryContext", None)
     if has_context is None or index != torch.cuda.current_device():
         return False
-    for other in range(torch.cuda.device_count()):
-        if other != index and has_context(other):
-            if torch.cuda.get_allocator_backend() != "native":
-                return False
-            if torch.cuda.memory_stats_as_nested_dict(other)["allocation"]["all"]["current"]:
-                return False
-    return True
+    return all(
+        other == index or not has_context(other) or _is_idle(other) for other in range(torch.cuda.device_count())
+    )
+
+
+def _is_idle(index: int) -> bool:
+    """A rank often has a context on GPU 0 that it does not use. Only torch's own allocator can tell."""
+    if index not in _in_use and next(_passes[index]) % _LOOK_EVERY == 0:
+        is_native = torch.cuda.get_allocator_backend() == "native"
+        if not is_native or torch.cuda.memory_stats_as_nested_dict(index)["allocation"]["all"]["current"]:
+            _in_use.add(index)
+    return index not in _in_use
