@@ -73,12 +73,12 @@ def copies_kept(net, runs):
     """The most storages of one size that the graph of so many runs keeps, for sizes that only a weight has."""
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.detach()) or saved[-1], lambda t: t):
-        for _ in range(runs):
-            net(ones().requires_grad_())
+        outputs = [net(ones().requires_grad_()) for _ in range(runs)]
     shapes = {tuple(sorted(weight.shape)) for weight in net.parameters() if weight.dim() > 1} | {(4, 5)}
     places = {}
     for tensor in saved:
         places.setdefault(tuple(sorted(size for size in tensor.shape if size > 1)), set()).add(tensor.data_ptr())
+    del outputs
     return max(len(places.get(shape, ())) for shape in shapes)
 
 
@@ -269,6 +269,17 @@ def test_a_perturbation_that_is_put_back_reaches_no_backward_pass(amp, layer, ru
     if ending == "backward":
         clean.backward()
     assert close(data.grad if ending == "backward" else torch.autograd.grad(clean, data)[0], want) and kept
+
+
+@builtin_only
+def test_a_perturbed_input_that_is_a_parameter_reaches_no_backward_pass_either(amp):
+    net, _ = initialize(amp, "O1")
+    query = nn.Parameter(ones(4))
+    clean = sum(net(query).float().sum() for _ in range(8))
+    query.data.fill_(3)
+    kept = net(query)
+    query.data.fill_(1)
+    assert close(torch.autograd.grad(clean, net.weight)[0], 8) and kept.requires_grad
 
 
 @builtin_only
