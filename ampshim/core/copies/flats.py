@@ -12,6 +12,8 @@ from .masters import Master, flat_buffer
 from .records import bits, differs
 from .signals import IS_CHEAP, Signal
 
+_snapshot = operator.attrgetter("snapshot")
+
 
 class Flat:
     """Masters of one device and dtype, in flat buffers. The methods that follow `gather` work on what it has found."""
@@ -28,17 +30,18 @@ class Flat:
         self.snapshot_views, self.weight_views = views[:count], views[count : 2 * count]
         self.rounded_views = views[2 * count :]
         self._by_weights, self._by_masters = (bits(rows)[1], bits(rows)[::2]), (bits(rows)[2], bits(rows)[:2])
-        self.signal = Signal(device, torch.bool, 2) if IS_CHEAP else None
+        self.signal = Signal(device, torch.uint8, 2) if IS_CHEAP else None
         self._written_row = self._missed_row = None
         self._passes = 0
         if self.signal is not None:
             # The rows say where a weight was written, and where a pass since the last signal has missed a write.
-            self._flags = torch.zeros(2, len(self.wide), dtype=torch.bool, device=device)
-            self._written_row, self._missed_row = self._flags.unbind()
+            # They are reduced as bytes, at which a CPU is some forty times as fast.
+            self._flags = torch.zeros(2, max(len(self.wide), 1), dtype=torch.uint8, device=device)
+            self._written_row, self._missed_row = self._flags.view(torch.bool)[:, : len(self.wide)].unbind()
 
     def _claim_snapshots(self) -> None:
         """A snapshot lies in the buffer of the optimizer that compared it last."""
-        held = [master.snapshot for master in self.masters]
+        held = list(map(_snapshot, self.masters))
         if not all(map(operator.is_, held, self.snapshot_views)):
             copy_each(self.snapshot_views, [snapshot for snapshot in held if snapshot is not None])
             for master, view in zip(self.masters, self.snapshot_views):
@@ -73,7 +76,7 @@ class Flat:
     def take(self, *, signals: bool) -> None:
         written = self.written()
         if signals and self.signal is not None:
-            self.signal.post(self._flags.any(1))
+            self.signal.post(self._flags.amax(1))
             self._passes = 0
         if TORCH >= (1, 12):
             torch.where(written, self.weights.float(), self.wide, out=self.wide)
@@ -89,5 +92,5 @@ class Flat:
 
 
 def _differs_from_both(row: Tensor, others: Tensor, out: Tensor | None) -> Tensor:
-    masks = differs(row, others)
-    return masks.all(0) if out is None else torch.all(masks, 0, out=out)
+    first, second = differs(row, others).unbind()
+    return first & second if out is None else torch.logical_and(first, second, out=out)

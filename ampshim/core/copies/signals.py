@@ -45,25 +45,32 @@ class GradientRecord:
         self._kept: list[tuple[Master, Mark | None]] = []
 
     def keep(self, masters: Sequence[Master]) -> None:
-        found = [(master, master.param.grad) for master in masters if master.sums is None]
-        dense = [(master, grad) for master, grad in found if grad is not None and not grad.is_sparse]
-        first = dense[0][0].layout if dense and IS_CHEAP else None
-        kind = first and (first.device, first.weight_dtype)
-        dense = [(master, grad) for master, grad in dense if (master.layout.device, master.layout.weight_dtype) == kind]
-        self._kept = [(master, master.grad_mark) for master, _ in dense]
-        layouts = [master.layout for master, _ in dense]
-        if first and layouts != self._layouts:
-            self._layouts, self._signal = layouts, Signal(first.device, torch.float32, 1)
-            self._flat, self._views = flat_buffer(layouts, first.weight_dtype)
-        copy_each(self._views if first else [], [grad for _, grad in dense])
+        self._kept, grads, layouts = [], [], []
+        device = dtype = None
+        for master in masters if IS_CHEAP else ():
+            grad, layout = master.param.grad, master.layout
+            if master.sums is not None or grad is None or grad.is_sparse:
+                continue
+            if device is None:
+                device, dtype = layout.device, layout.weight_dtype
+            if layout.device is device and layout.weight_dtype is dtype:
+                self._kept.append((master, master.grad_mark))
+                grads.append(grad)
+                layouts.append(layout)
+        if layouts and layouts != self._layouts:
+            self._layouts, self._signal = layouts, Signal(layouts[0].device, layouts[0].weight_dtype, 1)
+            self._flat, self._views = flat_buffer(layouts, layouts[0].weight_dtype)
+        copy_each(self._views if layouts else [], grads)
 
     def has_heard_of_an_edit(self) -> bool:
         """On a GPU, the answer for one step comes at a later one."""
         kept, self._kept = self._kept, []
+        if not kept:
+            return False
         grads = [master.param.grad for master, marked in kept if master.grad_mark is marked]
         same = [grad for grad in grads if grad is not None]
-        if kept and len(same) == len(kept) and self._flat.numel():
+        if len(same) == len(kept) and self._flat.numel():
             subtract_each(self._views, same)
             # After an overflow this is NaN, which raises no signal.
-            self._signal.post(torch.linalg.vector_norm(self._flat, float("inf"), dtype=torch.float32))
-        return bool(kept) and self._signal.read()[0]
+            self._signal.post(torch.linalg.vector_norm(self._flat))
+        return self._signal.read()[0]

@@ -203,10 +203,13 @@ def follow_zeroed(masters: Sequence[Master]) -> None:
 
 def zero(masters: Sequence[Master], *, to_none: bool) -> None:
     """`zero_grad` for the weights that have masters. The masters' own zeros take no memory until a pass or a step."""
+    if to_none:
+        for master in masters:
+            master.param.grad = master.value.grad = master.grad_mark = None
+            master.has_new_grad = master.zeroed = False
+        return
     for param in [master.param for master in masters]:
-        if to_none:
-            param.grad = None
-        elif param.grad is not None:
+        if param.grad is not None:
             param.grad = param.grad.detach().zero_() if param.grad.requires_grad else param.grad.zero_()
     follow_zeroed(masters)
 
