@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import io
+import platform
 import sys
 import time
 import warnings
@@ -21,11 +23,13 @@ from .arms import Trainer, Unavailable
 # Arms skip different numbers of steps at first, so their losses are compared after this many that were taken.
 _UPDATES = 5
 _MOST_STEPS = 40
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 def serve(pipe: Connection, threads: int | None, *setup: Any) -> None:
     if threads:
         torch.set_num_threads(threads)
+    _keep_freed_memory()
     try:
         # apex talks, and ampshim warns of slow devices. The table says all that matters of both.
         with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings():
@@ -40,6 +44,14 @@ def serve(pipe: Connection, threads: int | None, *setup: Any) -> None:
         pipe.send(("unavailable", str(reason)))
     except Exception as error:
         pipe.send(("crashed", f"{type(error).__name__}: {' '.join(str(error).split())[:140]}"))
+
+
+def _keep_freed_memory() -> None:
+    """CUDA's allocator does so. glibc's gives it back or not by luck, and the page faults can cost an arm a third."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+        libc.mallopt(_M_MMAP_MAX, 0)
 
 
 def _make_room(trainer: Trainer) -> None:
