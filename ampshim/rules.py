@@ -53,6 +53,8 @@ class Rule:
     from_autocast: bool = False
     # The op's kernel in torch's autocast follows another policy on some device, and cannot stand in for this rule.
     autocast_differs: bool = False
+    # Models call the op often, and its builtin takes the operator's arguments, so a kernel may call that instead.
+    is_hot: bool = False
     # The op belongs to this package, and not to torch.
     library: str | None = None
     # The argument at this place is the weight.
@@ -65,6 +67,8 @@ class Rule:
     takes_sequence: bool = False
     # The op is a norm, some of whose orders need a matrix's singular values.
     takes_order: bool = False
+    # Given a `dtype`, the op's kernel widens its input as it reads.
+    widens_by_keyword: bool = False
     # The norm is one of matrices, whatever the dimensions of its input.
     of_matrices: bool = False
     # The arguments from this place on may be constants.
@@ -254,8 +258,10 @@ _QUIRKS: dict[str, dict[str, Any]] = {
     """linear prelu conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d conv_tbc
        convolution _convolution""": {"weight_at": 1},
     "gru_cell lstm_cell rnn_relu_cell rnn_tanh_cell": {"is_cell": True},
+    "dot einsum gelu lerp linalg.vector_norm masked_fill scaled_dot_product_attention": {"is_hot": True},
     "einsum": {"takes_equation": True},
     "cat stack": {"takes_sequence": True},
+    "linalg.vector_norm": {"widens_by_keyword": True},
     "linalg.norm": {"takes_order": True},
     "linalg.matrix_norm": {"takes_order": True, "of_matrices": True},
     "fill index_fill masked_fill": {"constant_may_be_tensor": True},
@@ -285,4 +291,5 @@ OLDER_CPU_LACKS = _rules(Policy.PROMOTE, _NO_CPU_KERNEL, """
 # fmt: on
 
 RULES: dict[str, Rule] = {rule.name: rule for rule in _APEX + _ADDED}
-RULES.update({name: replace(RULES[name], **fields) for names, fields in _QUIRKS.items() for name in names.split()})
+for _names, _fields in _QUIRKS.items():
+    RULES.update({name: replace(RULES[name], **_fields) for name in _names.split()})

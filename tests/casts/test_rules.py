@@ -131,7 +131,9 @@ def stop_at(op):
     class Stop(TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
             if func is op:
-                raise Reached(dtypes_in(args))
+                # A kernel that is given a dtype computes in that one.
+                named = (kwargs or {}).get("dtype")
+                raise Reached(dtypes_in(args) if named is None else {named})
             return func(*args, **(kwargs or {}))
 
     with Stop(), pytest.raises(Reached) as caught:

@@ -37,6 +37,7 @@ PRIVATE = """
     torch._C._storage_Use_Count torch.optim.optimizer:_global_optimizer_post_hooks
     torch._fused_adam_ torch._fused_adamw_ torch._fused_sgd_ torch.optim.optimizer:_global_optimizer_pre_hooks
     torch._C._len_torch_dispatch_stack torch.UntypedStorage._cdata torch.UntypedStorage._new_with_weak_ptr
+    torch._C._VariableFunctions torch._C._linalg torch.autograd.forward_ad._current_level
 """.split()
 # Only `compile=True` uses these.
 FOR_COMPILING = """

@@ -6,13 +6,15 @@ Below Python, they reach aliases, pickled functions, TorchScript and torch.compi
 from __future__ import annotations
 
 import functools
+import inspect
 import warnings
+from types import BuiltinFunctionType, MethodDescriptorType
 from typing import Any, Iterator
 
 import torch
 from torch._ops import OpOverload
 
-from ...core.base.compat import AUTOCAST_KEYS, RULES, autocast_dtype, autocast_enabled, autocast_off, is_compiling
+from ...core.base.compat import AUTOCAST_KEYS, RULES, autocast_dtype, autocast_enabled, is_compiling, key_set
 from ...core.base.containers import tensors_in
 from ...core.base.messages import warn_once
 from ...core.base.state import Region, current, thread
@@ -127,19 +129,31 @@ def _overloads(rule: Rule) -> Iterator[tuple[str, OpOverload]]:
 def _kernel(rule: Rule | None, op: OpOverload, device: str) -> Function:
     """Without a rule, the kernel only shields the op from the rules of the ops that it calls."""
     outs, in_place = writes_of(op)
-    policy, devices, run = None if rule is None else policy_of(rule), (device,), op._op
+    policy, run, fp32 = None if rule is None else policy_of(rule), op._op, Region.FP32
+    run_plain = _binding(op) if rule is not None and rule.is_hot and not outs else run
+    excluding, key = torch._C._ExcludeDispatchKeyGuard, key_set(device)
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
-        with autocast_off(devices):
+        with excluding(key):
             if policy is None:
                 return run(*args, **kwargs)
-            dtype = autocast_dtype(device)
-            plain = None if thread.region is Region.FP32 else policy.shortcut(args, kwargs, dtype)
+            plain = None if thread.region is fp32 else policy.shortcut(args, kwargs, device, in_place)
             if plain is None:
-                return policy.apply(Call(run, args, kwargs, dtype, in_place, outs))
-            return run(*plain, **kwargs)
+                return policy.apply(Call(run, args, kwargs, autocast_dtype(device), in_place, outs))
+            return run_plain(*plain, **kwargs)
 
     return kernel
+
+
+def _binding(op: OpOverload) -> Function:
+    """The builtin through which scripts call the op. It is faster than the operator, which parses by its schema."""
+    name = op._schema.name.partition("::")[2]
+    native: Any = torch._C
+    for owner in (native._VariableFunctions, native._nn, native._linalg, torch.Tensor):
+        found = inspect.unwrap(getattr(owner, name, op))
+        if isinstance(found, (BuiltinFunctionType, MethodDescriptorType)):
+            return found
+    return op._op
 
 
 def writes_of(op: OpOverload) -> tuple[list[str], bool]:

@@ -96,6 +96,11 @@ def is_capturing() -> bool:
     return is_compiling() or _is_transforming() or bool(_is_tracing())
 
 
+def tracks_derivatives() -> bool:
+    """Whether autograd may record an op, or push a tangent through it. Only torch 2.3 and later is asked."""
+    return torch.is_grad_enabled() or torch.autograd.forward_ad._current_level >= 0
+
+
 def in_backward() -> bool:
     """Whether this code runs inside a backward pass. Before torch 2.3 the answer is always no."""
     return TORCH >= (2, 3) and torch._C._current_graph_task_id() != -1
@@ -117,16 +122,16 @@ set_autocast_dtype = _autocast_function("set_autocast_dtype", "set_autocast_gpu_
 if TORCH >= (2, 3):
 
     @functools.lru_cache(maxsize=None)
-    def _keys(*names: str) -> torch._C.DispatchKeySet:
+    def key_set(*names: str) -> torch._C.DispatchKeySet:
         sets = [torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, AUTOCAST_KEYS.get(name, name))) for name in names]
         return functools.reduce(operator.or_, sets)
 
-    _TRACKING = _keys("ADInplaceOrView", "AutogradFunctionality", *AUTOCAST_KEYS)
+    _TRACKING = key_set("ADInplaceOrView", "AutogradFunctionality", *AUTOCAST_KEYS)
 
 
 def autocast_off(devices: tuple[str, ...]) -> ContextManager[object]:
     """Stop torch's autocast on some device types. Only torch 2.3 and later is ever given any."""
-    return torch._C._ExcludeDispatchKeyGuard(_keys(*devices)) if devices else _NOTHING
+    return torch._C._ExcludeDispatchKeyGuard(key_set(*devices)) if devices else _NOTHING
 
 
 def untracked() -> ContextManager[object]:

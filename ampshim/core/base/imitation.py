@@ -35,14 +35,16 @@ def as_equal(wrapper: Function, builtin: Function) -> Function:
     It pickles as the builtin, also after its level has ended.
     """
 
-    def call(*args: Any, **kwargs: Any) -> Any:
-        self, args = args[0], args[1:]
+    is_overridden = torch.overrides.has_torch_function
+
+    # The first parameter is not called `self`, which some of torch's functions take as a keyword.
+    def call(guard_itself: Function, *args: Any, **kwargs: Any) -> Any:
         # Subclasses, modes and torch.fx compare the function that they are shown with what torch's module has now.
-        if not is_traced_by_dynamo() and torch.overrides.has_torch_function(args) and not is_compiling():
-            return torch.overrides.handle_torch_function(self, args, *args, **kwargs)
+        if not is_traced_by_dynamo() and is_overridden(args) and not is_compiling():
+            return torch.overrides.handle_torch_function(guard_itself, args, *args, **kwargs)
         return wrapper(*args, **kwargs)
 
-    members = {
+    members: dict[str, Function] = {
         "__call__": call,
         "__eq__": lambda self, other: other is self or other is builtin,
         "__hash__": lambda self: hash(builtin),

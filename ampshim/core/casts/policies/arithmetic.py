@@ -32,7 +32,10 @@ class Operator(Promote):
         if not isinstance(first, Tensor):
             return False
         if isinstance(other, Tensor):
-            return first.dtype is not other.dtype and (self.rule.in_place or not (first.dim() and other.dim()))
+            dtype = first.dtype
+            if dtype is other.dtype:
+                return False
+            return not first.dim() or (dtype in NARROW and (self.rule.in_place or not other.dim()))
         return first.dtype in NARROW and isinstance(other, _NUMBERS) and self.minds(other)
 
     def minds(self, number: float) -> bool:

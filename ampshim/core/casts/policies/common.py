@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from ....patching import Args, Function, Kwargs
-from ....rules import Rule
+from ....rules import Policy, Rule
 from ...base.compat import COMPLEX_HALF, FLOATS, NARROW, convert
 from ...base.containers import float_dtypes, map_arguments
 from ...base.state import Region, thread
 
 _SHORT = NARROW | {COMPLEX_HALF}
-_SEQUENCES = (list, tuple)
+_FLOAT32, _SEQUENCES = torch.float32, (list, tuple)
 
 
 @dataclass
@@ -60,17 +60,24 @@ class Promote:
     widens_any_call = True
 
     def __init__(self, rule: Rule) -> None:
-        self.rule = rule
+        self.rule, self._widens_pairs = rule, rule.policy is Policy.PROMOTE
 
     def may_act(self, args: Args, kwargs: Kwargs) -> bool:
         """A cheap test that lets most calls past a guard. It may say yes too often, but never too seldom."""
         return self.rule.cpu_lacks or is_mixed(args, kwargs)
 
-    def shortcut(self, args: Args, kwargs: Kwargs, dtype: torch.dtype) -> Args | None:
-        """The positional arguments as `apply` would cast them at an O1 of this dtype, if that is plain at a glance.
+    def shortcut(self, args: Args, kwargs: Kwargs, device: str, in_place: bool) -> Args | None:
+        """The positional arguments as `apply` would cast them under autocast, if that is plain at a glance.
 
-        Kernels ask this first, since `apply` costs the host more than most ops do.
+        Kernels ask this first, since `apply` costs the host more than most ops do. It may add to `kwargs`.
         """
+        if self._widens_pairs and len(args) == 2 and not (kwargs or in_place):
+            first, second = args
+            if isinstance(first, Tensor) and isinstance(second, Tensor):
+                if first.dtype is _FLOAT32 and second.dtype in NARROW:
+                    return first, second.float()
+                if second.dtype is _FLOAT32 and first.dtype in NARROW:
+                    return first.float(), second
         return None if self.may_act(args, kwargs) else args
 
     def apply(self, call: Call) -> Any:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ....patching import Args, Kwargs
-from ...base.compat import COMPLEX_HALF, NARROW, TORCH, widen
+from ...base.compat import COMPLEX_HALF, NARROW, TORCH, tracks_derivatives, widen
 from ...base.containers import float_dtypes
 from ...base.state import Region, current, thread
 from . import constants
@@ -25,15 +25,26 @@ class Float(Promote):
         at_o1 = self.rule.guard_casts_at_o1 and current.level.is_o1
         return at_o1 or self.rule.takes_order or self.rule.eps is not None or super().may_act(args, kwargs)
 
-    def shortcut(self, args: Args, kwargs: Kwargs, dtype: torch.dtype) -> Args | None:
-        for arg in args:
-            if isinstance(arg, Tensor):
-                if arg.dtype in _NOT_PLAIN:
+    def shortcut(self, args: Args, kwargs: Kwargs, device: str, in_place: bool) -> Args | None:
+        if kwargs:
+            return None
+        # That saves a launch. With a derivative it would not do, since torch computes that in the input's dtype.
+        if self.rule.widens_by_keyword and args[0].dtype in NARROW and not tracks_derivatives():
+            kwargs["dtype"] = _FLOAT32
+            return args
+        widened = list(args)
+        for place, arg in enumerate(args):
+            kind = type(arg)
+            if kind in _MAY_HOLD_MORE:
+                # A list of dimensions holds nothing to cast.
+                if not (kind is list and arg and type(arg[0]) is int):
                     return None
-            # A list of dimensions holds nothing to cast.
-            elif type(arg) in _MAY_HOLD_MORE and not (type(arg) is list and arg and type(arg[0]) is int):
-                return None
-        return None if kwargs else [widen(arg) if isinstance(arg, Tensor) else arg for arg in args]
+            elif isinstance(arg, Tensor):
+                if arg.dtype in NARROW:
+                    widened[place] = arg.float()
+                elif arg.dtype in _NOT_PLAIN:
+                    return None
+        return widened
 
     def act(self, call: Call) -> Any:
         if self.rule.eps is not None and call.dtypes == {torch.float16} and self.target(call) is None:

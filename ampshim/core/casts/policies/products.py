@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from ....patching import Args, Kwargs
-from ...base.compat import CPU_LACKS_MORE, FLOATS, NARROW, is_capturing
+from ...base.compat import CPU_LACKS_MORE, FLOATS, NARROW, autocast_dtype, is_capturing
 from ...base.containers import float_dtypes, has_sparse
 from ...base.state import Region, current, thread
 from .. import rnn, weight_cache
@@ -36,9 +36,17 @@ class Product(Promote):
             return has_sparse(args) or (not current.level.autocast and is_mixed(args, kwargs))
         return is_mixed(args, kwargs)
 
-    def shortcut(self, args: Args, kwargs: Kwargs, dtype: torch.dtype) -> Args | None:
-        is_right = float_dtypes((*args, *kwargs.values())) == {dtype} and not (self.rule.sparse and has_sparse(args))
-        return args if is_right else None
+    def shortcut(self, args: Args, kwargs: Kwargs, device: str, in_place: bool) -> Args | None:
+        dtype = autocast_dtype(device)
+        if self.rule.takes_equation:
+            equation, operands = args
+            dtypes = {each.dtype for each in operands}
+            if dtypes == {dtype, torch.float32} and dtype in NARROW and _contracts(equation):
+                cast = weight_cache.cast_shared
+                return equation, [each if each.dtype is dtype else cast(each, dtype) for each in operands]
+        else:
+            dtypes = float_dtypes((*args, *kwargs.values()) if kwargs else args)
+        return args if dtypes == {dtype} and not (self.rule.sparse and has_sparse(args)) else None
 
     def apply(self, call: Call) -> Any:
         # Unlike the added rules, apex's own cast a call that has only fp32 tensors too.

@@ -59,9 +59,9 @@ class Fill(Promote):
         return self.rule.cpu_lacks or (self.rule.constant_may_be_tensor and super().may_act(args, kwargs))
 
     def apply(self, call: Call) -> Any:
+        if self.rule.floors_norms and _loses_floor(call.args) and constants.is_called_by("torch.nn.functional"):
+            return call.function(call.args[0], FP16_LEAST)
         if _fit_constants(self.rule, call, to_first=self.rule.constant_may_be_tensor):
-            if self.rule.floors_norms and constants.is_called_by("torch.nn.functional"):
-                return call.function(call.args[0], FP16_LEAST)
             if self.rule.takes_bounds:
                 return constants.widen_or_tell(call)
             constants.tell_of_lost_eps()
@@ -69,6 +69,10 @@ class Fill(Promote):
         values = (*call.args, *call.kwargs.values())
         lacks = self.rule.cpu_lacks and any(isinstance(arg, str) and arg != "constant" for arg in values)
         return super().apply(call) if lacks else call.run()
+
+
+def _loses_floor(args: Args) -> bool:
+    return len(args) == 2 and isinstance(args[0], Tensor) and constants.vanishes(args[1], args[0].dtype)
 
 
 def _is_fp32(value: object) -> bool:
