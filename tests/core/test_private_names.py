@@ -8,6 +8,7 @@ import re
 import pytest
 import torch
 
+from ampshim.core.base.compat import TORCH
 from ampshim.core.torch_patches import applying
 from ampshim.core.torch_patches.rows import When
 from ampshim.core.torch_patches.table import TABLE
@@ -95,6 +96,8 @@ def test_what_compiling_needs_exists():
 )
 def test_the_target_of_a_patch_exists(patch):
     """An optional one too: it may be absent from old torch, but a new one that lacks it needs another patch."""
+    if patch.needed == "core.compiling:is_asked_for" and TORCH < (2, 9):
+        pytest.skip("compile=True needs torch 2.9")
     importlib.import_module(patch.module)
     assert list(applying.places(patch))
 
