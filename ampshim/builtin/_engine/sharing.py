@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import operator
 from types import ModuleType
-from typing import Any, Container, Iterable, Sequence
+from typing import Any, Iterable, Sequence
 
 import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from ...core.base.compat import autocast_dtype, autocast_enabled, convert, is_traced_by_dynamo
+from ...core.base.compat import autocast_dtype, autocast_enabled, is_traced_by_dynamo
 from ...core.base.containers import has_sparse
 from ...core.base.imitation import as_equal, lookup, replace
 from ...core.base.state import current
@@ -56,14 +55,12 @@ def _guard(rule: Rule, name: str, function: Function, is_method: bool) -> Functi
             looping = None
             for place in places:
                 sharing = count_use(args[place]) if place < len(args) else None
-                if sharing is None:
-                    continue
                 if sharing is Sharing.CASTS and not kwargs and type(args[place]) is Parameter:
                     looping = place
-                elif "out" not in kwargs:
+                elif sharing is not None and "out" not in kwargs:
                     args = _with_shared_memory(args, args[place])
             if looping is not None:
-                return _call_with_shared_casts(function, args, looping, places[-1])
+                return _call_with_shared_casts(function, args, looping)
             if kwargs and count_use(kwargs.get("weight")) is not None:
                 (kwargs["weight"],) = _with_shared_memory((kwargs["weight"],), kwargs["weight"])
         return function(*args, **kwargs)
@@ -89,49 +86,42 @@ def _with_shared_memory(args: tuple[Any, ...], weight: Tensor) -> tuple[Any, ...
 class _Casts:
     """The casts of one call's parameters, which the next calls with the same parameters use too."""
 
-    def __init__(self, params: Sequence[Tensor], dtype: torch.dtype, kept: Container[int]) -> None:
-        """`kept` has the ids of those whose copies the graph may keep."""
-        self.device, self.dtype, self.most_calls = params[0].device.type, dtype, _MOST_CALLS[dtype]
-        self.calls, self.marks = 1, list(map(_mark, params))
-        share = weight_cache.cast_into_shared_memory
-        self.copies = {id(each): (share if id(each) in kept else convert)(each, dtype) for each in params}
-        self.kept = [id(each) in kept for each in params]
+    def __init__(self, params: Sequence[Tensor], dtype: torch.dtype) -> None:
+        self.dtype, self.calls, self.marks = dtype, 1, list(map(_mark, params))
+        self.copies = {id(each): weight_cache.cast_into_shared_memory(each, dtype) for each in params}
         # These aliases have versions of their own, so autograd does not mind the refills.
         self.targets, self.sources = [self.copies[id(each)].data for each in params], [each.data for each in params]
 
-    def serve(self, params: Sequence[Tensor]) -> bool:
+    def serve(self, params: Sequence[Tensor], dtype: torch.dtype) -> bool:
         """Fill the copies afresh, unless the call needs new ones. A write through `.data` leaves no trace."""
-        if self.calls >= self.most_calls or list(map(_mark, params)) != self.marks:
-            return False
-        if not (autocast_enabled(self.device) and autocast_dtype(self.device) is self.dtype):
+        if dtype is not self.dtype or self.calls >= _MOST_CALLS[dtype] or list(map(_mark, params)) != self.marks:
             return False
         # A library that offloads saved tensors may have emptied a copy's storage.
         if not (all(map(_is_set_to, params, self.sources)) and all(map(_address, self.targets))):
             return False
-        for param in itertools.compress(params, self.kept) if self.calls == 1 else ():
-            weight_cache.refill_later(param, self.dtype)
+        for param in params if self.calls == 1 else ():
+            weight_cache.refill_later(param, dtype)
         self.calls += 1
         torch._foreach_copy_(self.targets, self.sources)
         return True
 
+    def put_into(self, args: tuple[Any, ...]) -> Iterable[Any]:
+        return map(self.copies.get, map(id, args), args)
 
-def _call_with_shared_casts(function: Function, args: tuple[Any, ...], place: int, last: int) -> Any:
-    """A weight that loops is at `place`. Whatever comes after the place `last` is a bias, which no graph keeps."""
+
+def _call_with_shared_casts(function: Function, args: tuple[Any, ...], place: int) -> Any:
+    dtype, params = _target(args[place]), [arg for arg in args if type(arg) is Parameter]
     # A dispatch mode may trace these ops, or expect to see the same ones again in a recomputation.
-    if torch._C._len_torch_dispatch_stack():
+    if dtype not in _MOST_CALLS or torch._C._len_torch_dispatch_stack():
         return function(*args)
-    params = [arg for arg in args if type(arg) is Parameter]
-    key = (last, *map(id, params))
+    key = tuple(map(id, params))
     casts: _Casts | None = weight_cache.find_held(key)
-    if casts is not None and casts.serve(params):
-        return function(*map(casts.copies.get, map(id, args), args))
-    dtype = _target(args[place])
-    if dtype not in _MOST_CALLS:
-        return function(*args)
+    if casts is not None and casts.serve(params, dtype):
+        return function(*casts.put_into(args))
     if not all(_target(each) is dtype and not (each.is_nested or each.is_inference()) for each in params):
         return function(*_with_shared_memory(args, args[place]))
-    casts = _Casts(params, dtype, set(map(id, args[: last + 1])))
-    result = function(*map(casts.copies.get, map(id, args), args))
+    casts = _Casts(params, dtype)
+    result = function(*casts.put_into(args))
     first = result[0] if isinstance(result, tuple) else result
     weight_cache.hold(key, casts, first.grad_fn if type(first) is Tensor else None)
     return result
