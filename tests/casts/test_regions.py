@@ -455,6 +455,18 @@ def test_what_runs_again_in_the_backward_pass_has_autocast_off_again(amp, how):
     assert close(matrix.grad, 1080, 1)
 
 
+@needs_torch(2, 3)
+@builtin_only
+@pytest.mark.parametrize("has_threads", [False, True])
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_pass_that_starts_with_autocast_off_recomputes_with_o1s_fp32_rules(amp, reentrant, has_threads):
+    initialize(amp, "O1")
+    large, factor = torch.full((4,), 3e4).half(), torch.ones(()).requires_grad_()
+    with autocast_off(), torch.autograd.set_multithreading_enabled(has_threads):
+        checkpoint(lambda factor: large.sum().float() * factor, factor, use_reentrant=reentrant).backward()
+    assert close(factor.grad, 12e4)
+
+
 @needs_torch(2, 5)
 @builtin_only
 @pytest.mark.parametrize("backend", ["eager", "aot_eager"])

@@ -122,7 +122,8 @@ def _in_this_region(function: Function) -> Function:
     setting = _read_setting()
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        if _read_setting() == setting:
+        # A backward pass switches a rescue's kernels off, which its thread's setting does not show.
+        if thread.rescue is None and _read_setting() == setting:
             return function(*args, **kwargs)
         with _set_to(setting):
             return function(*args, **kwargs)
