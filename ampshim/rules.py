@@ -67,7 +67,7 @@ class Rule:
     takes_sequence: bool = False
     # The op is a norm, some of whose orders need a matrix's singular values.
     takes_order: bool = False
-    # Given a `dtype`, the op's kernel widens its input as it reads.
+    # Given a `dtype`, the op's kernel widens a dense input as it reads.
     widens_by_keyword: bool = False
     # The norm is one of matrices, whatever the dimensions of its input.
     of_matrices: bool = False

@@ -131,9 +131,7 @@ def stop_at(op):
     class Stop(TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
             if func is op:
-                # A kernel that is given a dtype computes in that one.
-                named = (kwargs or {}).get("dtype")
-                raise Reached(dtypes_in(args) if named is None else {named})
+                raise Reached(dtypes_in(args))
             return func(*args, **(kwargs or {}))
 
     with Stop(), pytest.raises(Reached) as caught:

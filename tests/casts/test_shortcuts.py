@@ -6,13 +6,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from ampshim.core.base.compat import FLOATS, RULES
 from ampshim.core.casts import policies
 
 from ..builtin.test_launches import calls_of
-from ..support.kit import builtin_only, close, initialize, needs_torch
+from ..support.kit import builtin_only, close, initialize, needs_torch, ones
 
 pytestmark = [builtin_only, needs_torch(2, 3), pytest.mark.gpu_check]
-DTYPES = (torch.half, torch.bfloat16, torch.float, torch.double)
+DTYPES = sorted(FLOATS, key=str)
 CALLS = {
     "dot": lambda a, b: torch.dot(a[0], b[0]),
     "cross": lambda a, b: torch.linalg.cross(a, b),
@@ -29,6 +30,11 @@ CALLS = {
     "masked_fill in place": lambda a, b: a.clone().masked_fill_(b > 0, b[0, 0]),
     "attention": lambda a, b: F.scaled_dot_product_attention(a[None], b[None], b[None], is_causal=True, scale=0.5),
 }
+
+
+class Normalize(torch.nn.Module):
+    def forward(self, data):
+        return F.normalize(data)
 
 
 def outcomes(call):
@@ -58,8 +64,10 @@ def test_a_shortcut_changes_no_result(amp, name, monkeypatch):
         assert got == want if isinstance(want, str) else got.dtype == want.dtype and close(got, want, 1e-6)
 
 
-def test_a_norm_with_no_derivative_makes_no_wide_copy(amp):
+def test_a_norm_with_no_derivative_makes_no_wide_copy(amp, monkeypatch):
     initialize(amp, "O1")
+    # The mode that counts the ops must not be taken for a tracer.
+    monkeypatch.setattr(torch._C, "_len_torch_dispatch_stack", lambda: 0)
     large, results = torch.full((4,), 6e4).half(), []
     with torch.no_grad():
         calls = calls_of(lambda: results.append(large.norm()))
@@ -72,3 +80,32 @@ def test_the_derivatives_of_a_norm_keep_fp32s_range(amp):
     assert close(torch.autograd.grad(large.norm(), large)[0], 0.5)
     with torch.no_grad():
         assert close(torch.func.jvp(torch.linalg.vector_norm, (large,), (torch.full_like(large, 8),))[1], 16)
+
+
+@pytest.mark.parametrize("tracer", ["jit", "make_fx"])
+def test_a_norm_that_is_traced_without_grad_can_be_differentiated(amp, tracer):
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    def norm(data):
+        return data.norm(3, dim=0)
+
+    initialize(amp, "O1")
+    data = torch.full((8,), 300.0).half()
+    with torch.no_grad():
+        traced = torch.jit.trace(norm, data) if tracer == "jit" else make_fx(norm)(data)
+    with amp.disable_casts():
+        assert close(torch.autograd.grad(traced(data.requires_grad_()), data)[0], 0.25, 1e-3)
+
+
+def test_a_model_that_normalizes_passes_the_check_of_a_trace(amp):
+    net, _ = initialize(amp, "O1")
+    traced = torch.jit.trace(torch.nn.Sequential(net, Normalize()), ones())
+    assert close(traced(ones()).norm(dim=1), 1, 1e-3)
+
+
+def test_a_sparse_norm_is_given_no_dtype(amp):
+    """CUDA's kernel refuses one, and the CPU has no kernel that could show it."""
+    policy, keywords = policies.policy_of(RULES["linalg.vector_norm"]), {}
+    with torch.no_grad():
+        (widened,) = policy.shortcut([ones().half().to_sparse()], keywords, "cuda", False)
+    assert widened.dtype == torch.float and keywords == {}

@@ -96,9 +96,10 @@ def is_capturing() -> bool:
     return is_compiling() or _is_transforming() or bool(_is_tracing())
 
 
-def tracks_derivatives() -> bool:
-    """Whether autograd may record an op, or push a tangent through it. Only torch 2.3 and later is asked."""
-    return torch.is_grad_enabled() or torch.autograd.forward_ad._current_level >= 0
+def may_be_differentiated() -> bool:
+    """Whether an op that runs now may be, at once or in a graph that is traced. Only torch 2.3 and later is asked."""
+    is_tracked = torch.is_grad_enabled() or torch.autograd.forward_ad._current_level >= 0
+    return is_tracked or is_capturing() or torch._C._len_torch_dispatch_stack() > 0
 
 
 def in_backward() -> bool:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ....patching import Args, Kwargs
-from ...base.compat import COMPLEX_HALF, NARROW, TORCH, tracks_derivatives, widen
+from ...base.compat import COMPLEX_HALF, NARROW, TORCH, may_be_differentiated, widen
 from ...base.containers import float_dtypes
 from ...base.state import Region, current, thread
 from . import constants
@@ -29,7 +29,7 @@ class Float(Promote):
         if kwargs:
             return None
         # That saves a launch. With a derivative it would not do, since torch computes that in the input's dtype.
-        if self.rule.widens_by_keyword and args[0].dtype in NARROW and not tracks_derivatives():
+        if self.rule.widens_by_keyword and not may_be_differentiated() and _is_dense_and_narrow(args[0]):
             kwargs["dtype"] = _FLOAT32
             return args
         widened = list(args)
@@ -147,6 +147,10 @@ class Statistics(Promote):
             for name in names[3:]:
                 given[name].copy_(new[name])
         return result
+
+
+def _is_dense_and_narrow(tensor: Tensor) -> bool:
+    return tensor.dtype in NARROW and tensor.layout is torch.strided and not tensor.is_nested
 
 
 def asks_for_dtype(args: Args, kwargs: Kwargs) -> bool:
