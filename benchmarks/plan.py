@@ -82,7 +82,7 @@ def make_plan(arguments: argparse.Namespace, device: torch.device, described: De
         too_slow=[arm for arm in arms if size is Size.CPU and arm.dtype and not is_fast(described, arm.dtype)],
         rounds=rounds,
         round_seconds=0.005 if arguments.quick else 0.04,
-        workload_seconds=60 if arguments.targets else 8 if described.kind == "cuda" else 14,
+        workload_seconds=60 if arguments.targets else 8 if described.kind == "cuda" else 20,
         endurance_steps=endurance if arguments.targets else 0,
         apex_path=arguments.apex,
     )

@@ -20,8 +20,9 @@ from .workloads import WORKLOADS, Size
 _TOLERANCE = {"": 0.01, "fp16": 0.02, "bf16": 0.05}
 # However slow its steps are, a workload gets this many rounds.
 _FEWEST_ROUNDS = 5
-# A CPU's step that takes this many seconds is not slowed by cold caches, so it needs no untimed one before it.
-_LONG_STEP = 0.05
+# A turn begins with an untimed step, unless one takes this many seconds on a CPU. Without it, an arm would lose some
+# ten milliseconds to the threads of the arm before it, which go on spinning.
+_LONG_STEP = 1.0
 
 
 def _is_tiny(workload: str, plan: Plan) -> bool:
