@@ -1,5 +1,6 @@
 """At O1, the uses of one weight in a pass share its 16-bit copy, and none of them gets a stale one."""
 
+import collections
 import copy
 import random
 
@@ -69,24 +70,26 @@ REUSED = {
 }
 
 
-def copies_kept(net, runs):
+def copies_kept(net, runs, *, keeps_graphs=False):
     """The most storages of one size that the graph of so many runs keeps, for sizes that only a weight has."""
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.detach()) or saved[-1], lambda t: t):
-        outputs = [net(ones().requires_grad_()) for _ in range(runs)]
+        outputs = collections.deque(maxlen=runs if keeps_graphs else 0)
+        for _ in range(runs):
+            outputs.append(net(ones().requires_grad_()))
     shapes = {tuple(sorted(weight.shape)) for weight in net.parameters() if weight.dim() > 1} | {(4, 5)}
     places = {}
     for tensor in saved:
         places.setdefault(tuple(sorted(size for size in tensor.shape if size > 1)), set()).add(tensor.data_ptr())
-    del outputs
     return max(len(places.get(shape, ())) for shape in shapes)
 
 
 @pytest.mark.parametrize("layer", REUSED)
-def test_a_layer_in_a_loop_keeps_one_copy_of_its_weight(amp, layer):
+@pytest.mark.parametrize("keeps_graphs", [False, True])
+def test_a_layer_in_a_loop_keeps_one_copy_of_its_weight(amp, layer, keeps_graphs):
     net, optimizer = initialize(amp, "O1", REUSED[layer]())
     for _ in range(2):
-        assert copies_kept(net, 5) == 1
+        assert copies_kept(net, 5, keeps_graphs=keeps_graphs) == 1
         back(amp, sum(weight.sum() for weight in net.parameters()), optimizer)
 
 
