@@ -14,7 +14,7 @@ from typing import Any, Iterator
 import torch
 from torch._ops import OpOverload
 
-from ...core.base.compat import AUTOCAST_KEYS, RULES, autocast_dtype, autocast_enabled, is_compiling, key_set
+from ...core.base.compat import AUTOCAST_KEYS, RULES, autocast_dtype, autocast_enabled, autocast_off, is_compiling
 from ...core.base.containers import tensors_in
 from ...core.base.messages import warn_once
 from ...core.base.state import Region, current, thread
@@ -129,15 +129,14 @@ def _overloads(rule: Rule) -> Iterator[tuple[str, OpOverload]]:
 def _kernel(rule: Rule | None, op: OpOverload, device: str) -> Function:
     """Without a rule, the kernel only shields the op from the rules of the ops that it calls."""
     outs, in_place = writes_of(op)
-    policy, run, fp32 = None if rule is None else policy_of(rule), op._op, Region.FP32
+    policy, devices, run = None if rule is None else policy_of(rule), (device,), op._op
     run_plain = _binding(op) if rule is not None and rule.is_hot and not outs else run
-    excluding, key = torch._C._ExcludeDispatchKeyGuard, key_set(device)
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
-        with excluding(key):
+        with autocast_off(devices):
             if policy is None:
                 return run(*args, **kwargs)
-            plain = None if thread.region is fp32 else policy.shortcut(args, kwargs, device, in_place)
+            plain = None if thread.region is Region.FP32 else policy.shortcut(args, kwargs, device, in_place)
             if plain is None:
                 return policy.apply(Call(run, args, kwargs, autocast_dtype(device), in_place, outs))
             return run_plain(*plain, **kwargs)

@@ -123,16 +123,16 @@ set_autocast_dtype = _autocast_function("set_autocast_dtype", "set_autocast_gpu_
 if TORCH >= (2, 3):
 
     @functools.lru_cache(maxsize=None)
-    def key_set(*names: str) -> torch._C.DispatchKeySet:
+    def _keys(*names: str) -> torch._C.DispatchKeySet:
         sets = [torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, AUTOCAST_KEYS.get(name, name))) for name in names]
         return functools.reduce(operator.or_, sets)
 
-    _TRACKING = key_set("ADInplaceOrView", "AutogradFunctionality", *AUTOCAST_KEYS)
+    _TRACKING = _keys("ADInplaceOrView", "AutogradFunctionality", *AUTOCAST_KEYS)
 
 
 def autocast_off(devices: tuple[str, ...]) -> ContextManager[object]:
     """Stop torch's autocast on some device types. Only torch 2.3 and later is ever given any."""
-    return torch._C._ExcludeDispatchKeyGuard(key_set(*devices)) if devices else _NOTHING
+    return torch._C._ExcludeDispatchKeyGuard(_keys(*devices)) if devices else _NOTHING
 
 
 def untracked() -> ContextManager[object]:

@@ -40,6 +40,11 @@ def is_list_of_tensors(value: Any) -> bool:
     return isinstance(value, _SEQUENCES) and len(value) > 0 and isinstance(value[0], Tensor)
 
 
+def is_strided(tensor: Tensor) -> bool:
+    """Whether the tensor is neither sparse nor nested."""
+    return tensor.layout is torch.strided and not getattr(tensor, "is_nested", False)
+
+
 def has_sparse(args: Iterable[object]) -> bool:
     for value in args:  # noqa: SIM110 (a generator costs more than the check, on every matmul)
         if isinstance(value, Tensor) and value.layout is not torch.strided:

@@ -20,7 +20,6 @@ from .records import any_true, bookkeeping, column_sums, has_moved, have_moved
 # For a larger one that would cost too much memory and time, so it reads the verdict on its large tensors back.
 _MOST_FLAT = 2**22
 _version, _given_version, _is_shared = map(operator.attrgetter, ("value._version", "given_version", "shared"))
-_param, _shape, _place, _layout = map(operator.attrgetter, ("param", "shape", "place", "layout"))
 _mirrors: WeakList[Mirror] = WeakList()
 # One thread may run a model while another steps, and DataParallel runs replicas on several.
 _lock = threading.RLock()
@@ -68,10 +67,9 @@ class Mirror:
 
     def follow(self) -> None:
         """Bring the masters in line with any weight that has moved."""
-        params = list(map(_param, self.masters))
-        places = list(zip(map(Tensor.data_ptr, params), map(_shape, params), map(Tensor.stride, params)))
-        for master, place in zip(self.masters, places) if places != list(map(_place, self.masters)) else ():
-            if place != master.place:
+        for master in self.masters:
+            param = master.param
+            if (param.data_ptr(), param.shape, param.stride()) != master.place:
                 layout = master.layout
                 with bookkeeping():
                     master.follow()
@@ -112,7 +110,7 @@ class Mirror:
 
     def _arrange(self) -> None:
         self.follow()
-        layouts = list(map(_layout, self.masters))
+        layouts = [master.layout for master in self.masters]
         if layouts == self._layouts:
             return
         kinds: dict[object, list[Master]] = {}

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ....patching import Args, Function, Kwargs
 from ...base.compat import FLOATS, NARROW
-from ...base.containers import float_dtypes, is_list_of_tensors
+from ...base.containers import float_dtypes, is_list_of_tensors, is_strided
 from . import constants
 from .common import Call, Promote, caster
 from .constants import FP16_LEAST, FP16_MAX
@@ -66,8 +66,7 @@ class Operator(Promote):
 
 def _is_rounded(scalar: Tensor, other: Tensor) -> bool:
     is_wide_scalar = scalar.dtype is torch.float32 and not scalar.dim()
-    is_dense = other.layout is torch.strided and not getattr(other, "is_nested", False)
-    return is_wide_scalar and is_dense and other.dtype in NARROW and other.dim() > 0
+    return is_wide_scalar and is_strided(other) and other.dtype in NARROW and other.dim() > 0
 
 
 class Sum(Operator):

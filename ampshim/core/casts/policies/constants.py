@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ....patching import Args
 from ...base.compat import NARROW, in_backward, is_compiling, is_traced_by_dynamo
+from ...base.containers import is_strided
 from ...base.messages import warn_once
 from ...base.state import Region, autograd_threads, current, thread
 from .common import Call, caster
@@ -44,7 +45,7 @@ def fit_mask(mask: Any, dtype: torch.dtype, sign: int = 1) -> Any:
     """
     if not isinstance(mask, Tensor) or mask.dtype not in (torch.float32, torch.float64) or dtype not in NARROW:
         return mask
-    if mask.layout is not torch.strided or getattr(mask, "is_nested", False):
+    if not is_strided(mask):
         return mask
     if not is_compiling() and (in_backward() or autograd_threads.passes) and not torch.is_grad_enabled():
         return mask

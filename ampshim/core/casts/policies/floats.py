@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ....patching import Args, Kwargs
 from ...base.compat import COMPLEX_HALF, NARROW, TORCH, may_be_differentiated, widen
-from ...base.containers import float_dtypes
+from ...base.containers import float_dtypes, is_strided
 from ...base.state import Region, current, thread
 from . import constants
 from .common import Call, Promote, caster, is_mixed
@@ -29,22 +29,22 @@ class Float(Promote):
         if kwargs:
             return None
         # That saves a launch. With a derivative it would not do, since torch computes that in the input's dtype.
-        if self.rule.widens_by_keyword and not may_be_differentiated() and _is_dense_and_narrow(args[0]):
+        if (
+            self.rule.widens_by_keyword
+            and not may_be_differentiated()
+            and args[0].dtype in NARROW
+            and is_strided(args[0])
+        ):
             kwargs["dtype"] = _FLOAT32
             return args
-        widened = list(args)
-        for place, arg in enumerate(args):
-            kind = type(arg)
-            if kind in _MAY_HOLD_MORE:
-                # A list of dimensions holds nothing to cast.
-                if not (kind is list and arg and type(arg[0]) is int):
+        for arg in args:
+            if isinstance(arg, Tensor):
+                if arg.dtype in _NOT_PLAIN:
                     return None
-            elif isinstance(arg, Tensor):
-                if arg.dtype in NARROW:
-                    widened[place] = arg.float()
-                elif arg.dtype in _NOT_PLAIN:
-                    return None
-        return widened
+            # A list of dimensions holds nothing to cast.
+            elif type(arg) in _MAY_HOLD_MORE and not (type(arg) is list and arg and type(arg[0]) is int):
+                return None
+        return [widen(arg) if isinstance(arg, Tensor) else arg for arg in args]
 
     def act(self, call: Call) -> Any:
         if self.rule.eps is not None and call.dtypes == {torch.float16} and self.target(call) is None:
@@ -147,10 +147,6 @@ class Statistics(Promote):
             for name in names[3:]:
                 given[name].copy_(new[name])
         return result
-
-
-def _is_dense_and_narrow(tensor: Tensor) -> bool:
-    return tensor.dtype in NARROW and tensor.layout is torch.strided and not tensor.is_nested
 
 
 def asks_for_dtype(args: Args, kwargs: Kwargs) -> bool:
