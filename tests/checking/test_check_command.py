@@ -25,6 +25,7 @@ TRAIN = """
     if __name__ == "__main__":
         amp.initialize(torch.load("model.pt"), np.float)
     """
+DEFAULT = "torch.set_default_tensor_type({})"
 CONV = (
     "class Conv(torch.nn.modules.conv._ConvNd):\n"
     "    def __init__(self): super().__init__(1, 1, k, s, p, d, False, o, g, b{})"
@@ -309,6 +310,10 @@ def test_a_name_that_came_back_is_no_blocker(numpy, found, check, monkeypatch):
         ("conv-subclasses", CONV.format(""), CONV.format(", padding_mode=mode")),
         ("np.load", "np.load(join(a, b), encoding='latin1').item()", "np.load(f, allow_pickle=True).item()"),
         ("np.load", "np.load(f).item()", "np.load(f), np.load(f)['step'].item(), np.load(f, None, True).item()"),
+        ("default-tensor-type", DEFAULT.format("'torch.cuda.FloatTensor'"), DEFAULT.format("'torch.FloatTensor'")),
+        ("default-tensor-type", DEFAULT.format("torch.cuda.HalfTensor"), DEFAULT.format("torch.DoubleTensor")),
+        ("resize-of-data", "v.data.resize_(x.size()).copy_(x)", "v.resize_(x.size()).copy_(x.data)"),
+        ("resize-of-data", "self.boxes.data.resize_as_(x)", "data.resize_as_(x)"),
         ("stft", "torch.functional.stft(x, 4)", "torch.functional.stft(x, 4, return_complex=True)"),
         ("checkpoints", "torch.serialization.load(f)", "torch.jit.load(f)"),
     ],

@@ -35,10 +35,23 @@ def rates(scheduler, *args):
         scheduler.step(*args)
     return scheduler.optimizer.param_groups[0]["lr"]
 
-def cyclic(steps):
-    scheduler = lrs.CyclicLR(sgd(), 0.1, 1, 2, mode="triangular2")
+def stepped(scheduler, steps=3):
     [scheduler.step() for _ in range(steps)]
     return scheduler
+
+def cyclic(steps):
+    return stepped(lrs.CyclicLR(sgd(), 0.1, 1, 2, mode="triangular2"), steps)
+
+def course(scheduler, *args):
+    return [(rates(scheduler, *args), scheduler.optimizer.param_groups[0]["momentum"]) for _ in range(2)]
+
+def loaded(scheduler, state):
+    scheduler.load_state_dict(state)
+    return scheduler
+
+class Attend(nn.Module):
+    def forward(self, query, key, value, key_padding_mask=None, attn_mask=None):
+        return (query * key.mean(0)).masked_fill(attn_mask[:, :1, None], 2) + key_padding_mask.sum(), None
 
 def filled(layer):
     for weight in layer.parameters():
@@ -123,7 +136,12 @@ TABLE = {
         "1.1": [
             "from torch.tensor import Tensor\nTensor is torch.Tensor, torch.tensor([1])",
             "from torch.nn import _VF\n_VF.dropout(x, 0.0, True)",
-        ]
+        ],
+        "1.6": [
+            "from torch._overrides import has_torch_function, handle_torch_function\nhas_torch_function([x])",
+            "p = torch.autograd.profiler\np.format_time(1500), p.format_time_share(1, 8), p.format_memory(9)[0]",
+            "p = torch.autograd.profiler\np.FunctionEventAvg().count, p.Interval(1, 3).elapsed_us()",
+        ],
     },
     "renamed-functions": {
         "1.0": ["torch.utils.model_zoo.HASH_REGEX.search('net-ab12.pth').group(1)"],
@@ -193,6 +211,12 @@ TABLE = {
             "filled(nn.MultiheadAttention(2, 1))(*[wave(3, 2, 2)] * 3, attn_mask=torch.ones(3, 3).triu(1).byte())",
         ],
     },
+    "float64-masks": {
+        "1.6": [
+            "filled(nn.MultiheadAttention(2, 1))(*[wave(3, 2, 2)] * 3, attn_mask=A.double())",
+            "filled(nn.TransformerEncoderLayer(4, 2, 2, 0.0))(wave(3, 2, 4), torch.from_numpy(-9 * np.tri(3)))",
+        ]
+    },
     "comparisons": {
         "1.1": [
             *_each("""
@@ -216,8 +240,19 @@ TABLE = {
             *(f"n = torch.tensor([7, -7])\nn {op}\nn" for op in ("/= 2", "/= 2.0", "/= n - 4", "+= 1.0", "*= 2.0")),
             "torch.tensor([7, -7]).div_(2).sub_(1.0).clamp_(max=1.0)",
             "n = torch.tensor([0, 0])\ntorch.div(torch.tensor([7, 9]), 2, out=n)\nn",
-        ]
+            *(f"n = torch.tensor([7, -7])\nn {op}\nn" for op in ("+= np.float32(2)", "%= 3.0")),
+        ],
+        "1.6": _each("""
+            torch.tensor([[-1, 9], [2, 3]]).t()[1].clamp_(0, torch.ones(7)[3] * 5 - 1)
+            torch.tensor([7, -7]).clamp_(-2.5, max=4.5); torch.clamp_(torch.tensor([7, -7]), np.float32(1), 5)
+            torch.tensor([7, -7]).clamp_min_(torch.tensor(-1.5)).clamp_max_(4.0)"""),
     },
+    "scatter-of-a-scalar": {
+        "1.3": _each("""
+            x.scatter_(1, m[:, :1].long(), torch.tensor(5.0)); x.scatter(0, m.long(), torch.tensor(5))
+            torch.scatter(x, 1, m.long(), x.sum())""")
+    },
+    "clip-of-nothing": {"1.13": ["nn.utils.clip_grad_value_(nn.Linear(1, 1).parameters(), 1)"]},
     "view": {
         "1.1": [
             """
@@ -316,7 +351,33 @@ TABLE = {
                 def forward(self, x, y, tgt_mask, memory_mask, tgt_key_padding_mask, memory_key_padding_mask):
                     return x * y + tgt_mask - 2 * memory_mask + 3 * tgt_key_padding_mask * memory_key_padding_mask
             nn.TransformerDecoder(Own(2, 1, 2), 2)(A, S, A.t(), A[0], A[1], memory_key_padding_mask=S[2])""",
-        ]
+            """
+            layer = nn.TransformerEncoderLayer(4, 1, 2, 0.0)
+            layer.self_attn = Attend()
+            filled(nn.TransformerEncoder(layer, 2)).eval()(wave(3, 2, 4), A > 0, m > 0)""",
+            """
+            layer = nn.TransformerDecoderLayer(4, 1, 2, 0.0)
+            layer.multihead_attn = Attend()
+            filled(layer)(wave(3, 2, 4), wave(3, 2, 4).cos(), A, S > 1, m > 0, m > 1)""",
+            """
+            class Own(nn.Module):
+                def forward(self, src, mask=None, src_key_padding_mask=None):
+                    return src * mask.sum() - src_key_padding_mask.sum()
+            net = filled(nn.Transformer(4, 1, 1, 1, 2, 0.0, custom_encoder=Own()))
+            net(wave(3, 2, 4), wave(3, 2, 4).cos(), A / 9, S, -A, m, m > 0, m > 1)""",
+        ],
+        "1.13": [
+            """
+            class Own(nn.TransformerEncoderLayer):
+                def _sa_block(self, x, attn_mask, key_padding_mask):
+                    return self.self_attn(x, x * 2, x, attn_mask=attn_mask, key_padding_mask=key_padding_mask)[0]
+            filled(nn.TransformerEncoder(Own(4, 2, 2, 0.0, norm_first=True), 2))(wave(3, 2, 4), A, m > 0)""",
+            """
+            class Own(nn.TransformerDecoderLayer):
+                def _mha_block(self, x, memory, attn_mask, key_padding_mask):
+                    return x * memory + attn_mask.sum()
+            filled(nn.TransformerDecoder(Own(4, 2, 2, 0.0, norm_first=True), 2))(*[wave(3, 2, 4)] * 2, A, S)""",
+        ],
     },
     "conv1d-on-images": {
         "1.6": _each("""
@@ -373,8 +434,11 @@ TABLE = {
     "strict-types": {
         "1.6": _each("""
             filled(nn.LSTM(np.int64(3), np.int32(2), np.int64(1)))(x[None])[0]; bool(nn.Dropout().train(0).training)
-            filled(nn.GRU(3, 2, 1, True, 1)).weight_ih_l0; nn.RNN(3, 2, bias=0).bias == 0""")
+            filled(nn.GRU(3, 2, 1, True, 1)).weight_ih_l0; nn.RNN(3, 2, bias=0).bias == 0
+            filled(nn.Conv2d(1, 1, 2, padding=True))(x[None, None]); nn.utils.rnn.pad_sequence([x, A], 1)
+            filled(nn.ConvTranspose1d(2, 1, 2, 2, True, True))(x[None])""")
     },
+    "padding-modes": {"1.3": ["filled(nn.Conv2d(1, 1, 2, padding=1, padding_mode='zero'))(x[None, None])"]},
     "conv-subclasses": {
         "1.0": ["nn.modules.conv._ConvNd(1, 2, (3,), (1,), (0,), (1,), False, (0,), 1, True).weight.shape"],
         "1.6": _each("""
@@ -396,7 +460,7 @@ TABLE = {
     },
 }
 # Each of these is pickled on its release, and then run on the input, or given to the function.
-PICKLED = {
+_LAYERS = {
     "1.1": _each("""
         nn.AvgPool2d(2), [x[None]]; nn.AvgPool3d(1), [x[None, None]]; nn.CrossEntropyLoss(), [x, torch.tensor([0, 2])]
         nn.EmbeddingBag(3, 2), [m.long()]; nn.KLDivLoss(), [x, x.abs()]; nn.SmoothL1Loss(), [x, -x]
@@ -404,10 +468,25 @@ PICKLED = {
         nn.Upsample(4), [x[None]]"""),
     "1.6": _each("""
         nn.ParameterList([nn.Parameter(x)]), list; nn.ParameterDict({"a": nn.Parameter(x)}), lambda d: list(d.items())
-        cyclic(3).state_dict(), lambda state: (lambda s: (s.load_state_dict(state), rates(s)))(cyclic(0))
         nn.GELU(), [x]; nn.Hardswish(), [x]; nn.Hardsigmoid(), [x]
         nn.Transformer(2, 1, 1, 1, 2), [wave(3, 1, 2)] * 2"""),
 }
+_SCHEDULES = {
+    "1.1": _each("""
+        stepped(lrs.StepLR(sgd(), 2)), course; cyclic(3), course
+        lrs.ReduceLROnPlateau(sgd(), "max", patience=1), lambda s: course(s, 1)
+        lrs.ReduceLROnPlateau(sgd(), threshold=0.5), lambda s: [s.is_better(a, 4) for a in (1, 3)]"""),
+    "1.3": _each("""
+        stepped(lrs.MultiStepLR(sgd(), [2, 4, 8])), course
+        stepped(lrs.MultiStepLR(sgd(), [2, 5])).state_dict(), lambda d: course(loaded(lrs.MultiStepLR(sgd(), [2]), d))
+        lrs.MultiStepLR(sgd(), [1, 2, 3]), lambda s: [rates(s, epoch) for epoch in (2, 1, 4)]"""),
+    "1.6": _each("""
+        cyclic(3).state_dict(), lambda state: (lambda s: (s.load_state_dict(state), rates(s)))(cyclic(0))
+        stepped(lrs.CyclicLR(sgd(), 0.1, 1, 2, mode="exp_range", gamma=0.9)), course
+        stepped(lrs.CyclicLR(sgd(), 0.1, 1, 2, scale_fn=abs)), course
+        stepped(lrs.OneCycleLR(sgd(), 1, 25)), course"""),
+}
+PICKLED = {"pickled-layers": _LAYERS, "stored-schedulers": _SCHEDULES}
 # These ran on torch 1.1, and no flag cures them.
 NEED_AN_EDIT = {
     "write-after-relu": "x.requires_grad_().relu().add_(1).sum().backward()",
@@ -430,6 +509,11 @@ NEED_AN_EDIT = {
     "several-devices": "torch.device('cuda:0,1')",
     "zero-margin": "nn.TripletMarginLoss(margin=0)(x, x, x)",
     "ordered-members": "nn.Sequential(nn.ReLU())._modules.move_to_end('0')",
+    "write-to-an-expansion": "torch.zeros(1, 3).expand(2, 3).copy_(x)",
+    "negative-deviation": "torch.distributions.Normal(x, -x.abs()).sample()",
+    "floats-for-integers": "torch.LongTensor([np.float32(1.5)])",
+    "own-group": "x.grad = x * 1\no = sgd()\no.param_groups = [dict(o.defaults, params=[x])]\n"
+    "o.param_groups[0].pop('maximize', 0)\no.step()",
     "write-to-a-leaf": "x.requires_grad_().view(-1)[:2].mul_(2)",
 }
 
@@ -449,7 +533,12 @@ CASES = [
     for release, lines in by_release.items()
     for code in lines
 ]
-PICKLES = [Case("pickled-layers", release, code) for release, lines in PICKLED.items() for code in lines]
+PICKLES = [
+    Case(entry, release, code)
+    for entry, by_release in PICKLED.items()
+    for release, lines in by_release.items()
+    for code in lines
+]
 
 
 def evaluate(code):
@@ -490,7 +579,7 @@ def record():
         if case.release == RELEASE and case.code not in new:
             file = io.BytesIO()
             saved = evaluate(case.code)[0]
-            torch.save(saved if isinstance(saved, dict) else saved.eval(), file)
+            torch.save(saved.eval() if isinstance(saved, torch.nn.Module) else saved, file)
             text = base64.b64encode(file.getvalue()).decode()
             new[case.code] = {"pickle": text, **outcome(run_pickled, case, text)}
     lines = [f"{json.dumps(code)}: {json.dumps(new[code])}" for code in sorted(new)]

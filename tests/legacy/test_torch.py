@@ -1,5 +1,6 @@
 """Each line of old torch code gives what it gave on its own release, and raises without the flag."""
 
+import base64
 import json
 import re
 import runpy
@@ -21,9 +22,9 @@ from .old_lines import CASES, PICKLES, RELEASE, evaluate, outcome, run_pickled
 ROWS = {entry.name: entry for entry in (*torch_calls.ROWS, *torch_names.ROWS)}
 RECORD = json.loads(old_lines.RECORD.read_text())
 # These need a GPU, a second process or a torch that was never public, and have tests of their own.
-ELSEWHERE = {"checkpoints", "local-rank", "lengths", "data-parallel", "gelu"}
+ELSEWHERE = {"checkpoints", "local-rank", "lengths", "data-parallel", "gelu", "default-tensor-type"}
 # The errors of these lines mostly have other causes, so no flag is named for them.
-NO_HINT = r"full\(\(2,\), 3(, requires|\)\.)|'max', 0.5, 5, "
+NO_HINT = r"full\(\(2,\), 3(, requires|\)\.)|'max', 0.5, 5, |\+= np\."
 
 
 @pytest.fixture(autouse=True)
@@ -73,17 +74,33 @@ def test_a_line_that_needs_an_edit_ran_on_old_torch_and_gets_its_advice_today(na
         assert "x" in runpy.run_path(str(script))
     elif TORCH >= (2, 13):
         switches.switch(frozenset([Cure.LEGACY]))
-        with pytest.raises((RuntimeError, AttributeError, TypeError, ValueError)) as caught:
+        with pytest.raises((RuntimeError, AttributeError, KeyError, TypeError, ValueError)) as caught:
             runpy.run_path(str(script))
         assert hints.entry_for(caught.value).name == name
     else:
         pytest.skip("this torch is neither the line's own nor one of today's")
 
 
+@pytest.mark.skipif(TORCH < (2, 13), reason="the messages are today's")
+@pytest.mark.parametrize(
+    ("name", "line"),
+    [
+        ("list-of-tensors", "np.array([x.requires_grad_().sum()])"),
+        ("numpy-dtype", "torch.ones(2, dtype=np.bool)"),
+        ("several-devices", "torch.device('cuda: 0')"),
+    ],
+)
+def test_a_line_that_needs_an_edit_gets_its_advice(name, line):
+    with pytest.raises((RuntimeError, TypeError)) as caught:
+        evaluate(line)
+    assert hints.entry_for(caught.value).name == name
+
+
 def test_every_entry_and_every_name_has_a_line():
     assert {case.entry for case in CASES + PICKLES} == ROWS.keys() - ELSEWHERE
     for name in ROWS.keys() - ELSEWHERE:
         code = " ".join(case.code for case in CASES if case.entry == name)
+        code += "".join(str(base64.b64decode(RECORD[case.code]["pickle"])) for case in PICKLES if case.entry == name)
         restored = [word for change in ROWS[name].changes if isinstance(change, Restore) for word in change.pairs]
         assert [word for word in restored if word not in code] == []
 

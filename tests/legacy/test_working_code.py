@@ -272,6 +272,34 @@ def test_what_would_lose_a_value_still_raises(legacy):
         (torch.ones(2) > 0).add_(torch.ones(2).byte())
 
 
+def test_a_bound_keeps_its_fraction_where_the_tensor_may_have_held_floats(legacy):
+    count = torch.full((2,), 9)
+    assert count.clamp_(0, torch.tensor(5.0)).tolist() == [5, 5]
+    for bound in (2.5, torch.tensor(2.5), float("inf"), torch.tensor([1.0, 2.0])):
+        with pytest.raises(RuntimeError, match="can't be cast"):
+            count.clamp_(max=bound)
+    assert count.tolist() == [5, 5]
+
+
+def test_a_scatter_of_a_scalar_never_drops_a_gradient(legacy):
+    index, value = torch.tensor([0]), torch.tensor(2.0, requires_grad=True)
+    with pytest.raises(RuntimeError, match="same number of dimensions"):
+        torch.zeros(2, 2).scatter(0, index[None], value)
+    assert torch.zeros(2).scatter(0, index, value).requires_grad
+
+
+def test_a_subclass_that_may_read_its_own_padding_mode_is_still_refused(legacy):
+    with pytest.raises(ValueError, match="padding_mode"):
+        type("Partial", (nn.Conv2d,), {})(1, 1, 1, padding_mode="partial")
+
+
+def test_a_float64_model_keeps_its_float64_mask(request):
+    net, x, mask = nn.MultiheadAttention(2, 1).double(), torch.rand(3, 1, 2).double(), torch.rand(3, 3).double() / 3
+    before = net(x, x, x, attn_mask=mask)[0]
+    request.getfixturevalue("legacy")
+    assert torch.equal(net(x, x, x, attn_mask=mask)[0], before)
+
+
 def test_a_silent_change_beside_a_cure_is_reported_once(legacy, capsys):
     def plateau(fifth):
         return torch.optim.lr_scheduler.ReduceLROnPlateau(torch.optim.SGD([torch.ones(1)], 1), "min", 0.5, 1, fifth)
@@ -343,6 +371,38 @@ def test_lengths_may_be_on_the_gpu(legacy):
     batch, lengths = torch.rand(3, 2, 1).cuda(), torch.tensor([2, 3]).cuda()
     packed = nn.utils.rnn.pack_padded_sequence(batch, lengths, enforce_sorted=False)
     assert packed.batch_sizes.tolist() == [2, 2, 1] and packed.data.is_cuda
+
+
+@needs_cuda
+@pytest.mark.filterwarnings("ignore")
+def test_samplers_draw_while_the_default_tensor_type_is_the_gpus(monkeypatch, request):
+    def strict(draw):
+        def as_on_a_gpu(*args, **kwargs):
+            # The simulated device would take any generator.
+            result = draw(*args, **kwargs)
+            assert not (result.is_cuda and kwargs.get("generator")), "CUDA refuses a generator of the CPU's"
+            return result
+
+        return as_on_a_gpu
+
+    def drawn():
+        torch.manual_seed(0)
+        items = range(9)
+        samplers = data.RandomSampler(items), data.RandomSampler(items, True), data.DistributedSampler(items, 2, 0)
+        return [*map(list, samplers), data.random_split(items, [4, 5])[0].indices]
+
+    for owner, name in ((torch, "randperm"), (torch, "randint"), (data.dataset, "randperm")):
+        monkeypatch.setattr(owner, name, strict(getattr(owner, name)))
+    request.getfixturevalue("legacy")
+    on_the_cpu = drawn()
+    torch.set_default_tensor_type(torch.cuda.FloatTensor)
+    try:
+        shuffled, repeated, shared, part = drawn()
+        assert torch.randperm(3, generator=torch.Generator()).is_cuda
+        assert torch.randperm(3, generator=torch.Generator(), device="cpu").is_cpu
+    finally:
+        torch.set_default_tensor_type(torch.FloatTensor)
+    assert sorted(shuffled) == list(range(9)) and (len(repeated), len(part)) == (9, 4) and shared == on_the_cpu[2]
 
 
 @needs_cuda

@@ -49,6 +49,16 @@ def _unwraps_an_object(module: Module, call: ast.Call) -> bool:
     return call in map(syntax.receiver, module.calls_named("item")) and _omits(2, "allow_pickle", module, call)
 
 
+def _names_cuda(module: Module, call: ast.Call) -> bool:
+    kind = syntax.argument(call, 0, "t")
+    return any(".cuda." in str(name) for name in (syntax.constant(kind), *module.dotted(kind)))
+
+
+def _is_on_data(module: Module, call: ast.Call) -> bool:
+    owner = syntax.receiver(call)
+    return isinstance(owner, ast.Attribute) and owner.attr == "data"
+
+
 # A comprehension in square brackets gives a list, which is sound.
 _GENERATOR = r"\s*[^\s\[][^\n]{0,200}(?:\n[^\n]{0,200})??\bfor\b(?![^\n]*:\n)"
 CONDITIONS = {
@@ -60,5 +70,7 @@ CONDITIONS = {
     "no sequence": Condition(
         rf"{_GENERATOR}|\s*(?:\{{|(?:map|zip|filter)\(|[^\n]{{0,200}}\.values\(\))", _takes_no_sequence
     ),
+    "a type of CUDA's": Condition("", _names_cuda),
+    "on `.data`": Condition("", _is_on_data),
     "NaN for the threshold": Condition(r"[^)]*[nN][aA][nN]", _has_nan_for_threshold),
 }

@@ -5,6 +5,7 @@ from __future__ import annotations
 from types import ModuleType
 from typing import Any, Iterator
 
+import torch
 from torch.utils.data import IterableDataset
 
 from ...patching import Args, Function, Kwargs, Patches
@@ -27,6 +28,18 @@ def loader(call: Function, args: Args, kwargs: Kwargs) -> None:
             f"DataLoader now skips {type(dataset).__name__}.__getitem__, and calls a __getitems__ that the class "
             "inherits or forwards to. Write `__getitems__ = None` in the class."
         )
+
+
+def draw(call: Function, args: Args, kwargs: Kwargs) -> torch.Tensor:
+    """Samplers now bring a generator of the CPU's, which a draw on the GPU refuses."""
+    generator = kwargs.get("generator")
+    is_placed = kwargs.get("device") is not None or kwargs.get("out") is not None
+    if generator is not None and generator.device.type == "cpu" and not is_placed:
+        # `get_default_device` does not know of a default tensor type.
+        device = torch.empty(0).device
+        if device.type == "cuda":
+            return call(*args, **{**kwargs, "device": "cpu"}).to(device)
+    return call(*args, **kwargs)
 
 
 def _is_skipped(dataset: object) -> bool:

@@ -114,21 +114,16 @@ def _floats(betas: Any) -> object:
     return tuple(float(beta) if isinstance(beta, numbers.Real) else beta for beta in betas)
 
 
-def cyclic_state(call: Function, args: Args, kwargs: Kwargs) -> None:
-    """The function that scales a cycle was saved too. The scheduler that loads the state has its own."""
-
-    def modern(state: dict[str, object]) -> dict[str, object]:
-        if "_scale_fn_custom" in state:
-            return state
-        return {"_scale_fn_custom": None, **{key: value for key, value in state.items() if key != "scale_fn"}}
-
-    call(*converted(args, kwargs, 1, "state_dict", modern), **kwargs)
-
-
 def adagrad_state(call: Function, args: Args, kwargs: Kwargs) -> None:
     call(*args, **kwargs)
     for group in args[0].param_groups:
         group.setdefault("eps", 1e-10)
+
+
+def clip_nothing(module: ModuleType, patches: Patches) -> None:
+    """The cure sits below `clip_grad_value_`, which at O2 clips the masters of weights that have no gradient."""
+    group = module._group_tensors_by_device_and_dtype
+    patches.set(module, group.__name__, lambda lists, *args: group(lists, *args) if lists[0] else {})
 
 
 def spare_init(module: ModuleType, patches: Patches) -> None:

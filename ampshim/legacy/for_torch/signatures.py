@@ -70,6 +70,28 @@ def rnn(call: Function, args: Args, kwargs: Kwargs) -> None:
     call(*args, **kwargs)
 
 
+def pad_sequence(call: Function, args: Args, kwargs: Kwargs) -> Tensor:
+    return call(*converted(args, kwargs, 1, "batch_first", _as_bool), **kwargs)
+
+
+def conv_sizes(call: Function, args: Args, kwargs: Kwargs) -> None:
+    """A `bias` that is passed too early ends up as the stride or the padding."""
+    call(*args, **kwargs)
+    layer = args[0]
+    for name in ("stride", "padding", "dilation", "output_padding"):
+        sizes = getattr(layer, name)
+        if isinstance(sizes, tuple) and any(isinstance(size, bool) for size in sizes):
+            setattr(layer, name, tuple(int(size) if isinstance(size, bool) else size for size in sizes))
+
+
+def padding_mode(call: Function, args: Args, kwargs: Kwargs) -> None:
+    """A mode that torch did not know meant zeros. A script's own class may give it a meaning, so there it is kept."""
+    if type(args[0]) in (torch.nn.Conv1d, torch.nn.Conv2d, torch.nn.Conv3d):
+        known = ("reflect", "replicate", "circular")
+        args = converted(args, kwargs, 11, "padding_mode", lambda mode: mode if mode in known else "zeros")
+    call(*args, **kwargs)
+
+
 def _is_integer(value: object) -> bool:
     return isinstance(value, numbers.Integral)
 

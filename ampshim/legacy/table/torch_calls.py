@@ -9,6 +9,7 @@ _F, _TENSOR, _SCHEDULERS = "torch.nn.functional", "torch:Tensor", "torch.optim.l
 _MASKS, _INTEGERS, _VIEWS = ".for_torch.ops.masks", ".for_torch.ops.integers", ".for_torch.ops.views"
 _CHECKS, _FOURIER = ".for_torch.ops.checks", ".for_torch.ops.fourier"
 _SIGNATURES, _OPTIMIZING, _LOADERS = ".for_torch.signatures", ".for_torch.optimizing", ".for_torch.loaders"
+_TRANSFORMERS, _CONV = ".for_torch.transformers", "torch.nn.modules.conv"
 _WITH_VERBOSE = """LRScheduler LambdaLR MultiplicativeLR StepLR MultiStepLR ConstantLR LinearLR ExponentialLR
     SequentialLR PolynomialLR CosineAnnealingLR CyclicLR CosineAnnealingWarmRestarts OneCycleLR ReduceLROnPlateau"""
 
@@ -73,6 +74,14 @@ ROWS = (
         "After it, each uint8 mask costs a sync, and is refused if it holds 2 to 253.",
     ),
     Entry(
+        "float64-masks",
+        "torch 2.0",
+        "A float64 `attn_mask`, as from NumPy",
+        (Wrap(_F, "_canonical_mask", f"{_MASKS}:wide_attention_mask"),),
+        errors=(r"got: input double, batch1: ", r"attn_mask\.dtype: double", r"invalid dtype for bias"),
+        raised_at="multi_head_attention_forward",
+    ),
+    Entry(
         "comparisons",
         "torch 1.2",
         "Arithmetic on a comparison, as in `1 - (a > b)`, `-mask`, `mask.argmax()` or `mask &= uint8_mask`",
@@ -114,16 +123,26 @@ ROWS = (
     Entry(
         "integers-in-place",
         "torch 1.8",
-        "`count /= 2`, `count += 1.0` and `torch.div(a, b, out=count)` on an integer tensor",
+        "`count /= 2`, `count += 1.0`, `index.clamp_(0, float_tensor)` and `torch.div(a, b, out=count)` on an integer "
+        "tensor",
         (
             Wrap(_TENSOR, "div_ __itruediv__ __idiv__", f"{_INTEGERS}:divide_in_place"),
             Wrap("torch", "div", f"{_INTEGERS}:divide"),
-            Wrap(_TENSOR, "add_ sub_ mul_ clamp_ __iadd__ __isub__ __imul__", f"{_INTEGERS}:update"),
+            Wrap(_TENSOR, "add_ sub_ mul_ __iadd__ __isub__ __imul__ __imod__", f"{_INTEGERS}:update"),
+            *_ops("clamp_ clamp_min_ clamp_max_", f"{_INTEGERS}:clamp"),
         ),
         errors=(r"result type Float can't be cast to the desired output type (?:Long|Int|long int)",),
-        advice="Division cuts toward zero. It raises for int64 once the script has called `torch.full` of an integer "
-        "with no dtype, which gave floats. `count *= 0.9`, which gave zero, raises too.",
-        raised_at=r"/=|\bdiv_?\(|[-+*]= *\d+\.0*(?!\d)",
+        advice="Division and a bound's fraction cut toward zero. Both raise for int64 once the script has called "
+        "`torch.full` of an integer with no dtype, which gave floats. `count *= 0.9`, which gave zero, raises too.",
+        raised_at=r"(?<!/)/=|\b(?:div_?|clamp\w*_)\(|[-+*%]= *\d+\.0*(?!\d)",
+    ),
+    Entry(
+        "scatter-of-a-scalar",
+        "torch 1.5",
+        "`scatter` of a tensor with no dimensions, as in `one_hot.scatter_(1, labels, torch.tensor(1.0))`",
+        _ops("scatter scatter_", f"{_CHECKS}:scatter"),
+        errors=(r"same number of dimensions as src tensor", r"Expected self\.dtype to be equal to src\.dtype"),
+        raised_at=r"scatter_?\(.*(?:tensor\([-\d.]+\)|\.(?:sum|max|min|mean)\(\))\)",
     ),
     Entry(
         "view",
@@ -151,6 +170,18 @@ ROWS = (
         (Wrap("torch._VF", "_pack_padded_sequence", f"{_SIGNATURES}:pack"),),
         (Pattern("lengths that may be on the GPU"),),
         (r"'lengths' argument should be a 1D CPU int64 tensor, but got 1D cuda",),
+    ),
+    Entry(
+        "default-tensor-type",
+        "torch 1.9",
+        "Shuffling and `random_split` after `set_default_tensor_type('torch.cuda.FloatTensor')`",
+        (
+            Wrap("torch", "randperm randint", f"{_LOADERS}:draw"),
+            Wrap("torch.utils.data.dataset", "randperm", f"{_LOADERS}:draw"),
+        ),
+        (Call("torch.set_default_tensor_type", when="a type of CUDA's"),),
+        (r"Expected a 'cuda' device type for generator but found 'cpu'",),
+        raised_at=r"rand(?:perm|int)\(",
     ),
     Entry(
         "data-parallel",
@@ -196,12 +227,19 @@ ROWS = (
     Entry(
         "own-transformer-layers",
         "torch 2.0",
-        "A script's own layer in `TransformerEncoder` or `TransformerDecoder`, with no `is_causal` or `self_attn`",
+        "A script's own attention, block, layer or stack in one of torch's transformers, with no `is_causal`",
         (
-            Wrap("torch.nn:TransformerEncoder", "forward", ".for_torch.transformers:encoder"),
-            Wrap("torch.nn:TransformerDecoder", "forward", ".for_torch.transformers:decoder"),
+            Wrap("torch.nn:Transformer", "forward", f"{_TRANSFORMERS}:transformer"),
+            Wrap("torch.nn:TransformerEncoder", "__init__", f"{_TRANSFORMERS}:new_encoder"),
+            Wrap("torch.nn:TransformerEncoder", "forward", f"{_TRANSFORMERS}:encoder"),
+            Wrap("torch.nn:TransformerDecoder", "forward", f"{_TRANSFORMERS}:decoder"),
+            Wrap("torch.nn:TransformerEncoderLayer", "forward", f"{_TRANSFORMERS}:encoder_layer"),
+            Wrap("torch.nn:TransformerDecoderLayer", "forward", f"{_TRANSFORMERS}:decoder_layer"),
         ),
-        errors=(r"keyword argument '(?:tgt_)?is_causal'", r"has no attribute '(?:self_attn|batch_first)'"),
+        errors=(
+            r"keyword argument '(?:tgt_)?is_causal'|_block\(\) takes \d positional arguments but",
+            r"has no attribute '(?:self_attn|batch_first)'",
+        ),
         raised_at=r"modules.transformer\.py",
     ),
     Entry(
@@ -266,6 +304,14 @@ ROWS = (
         (r"betas must be either both floats or both Tensors",),
     ),
     Entry(
+        "clip-of-nothing",
+        "torch 2.0",
+        "`clip_grad_value_` while no weight has a gradient",
+        (Custom("torch.nn.utils.clip_grad", f"{_OPTIMIZING}:clip_nothing"),),
+        errors=(r"Expected !nested_tensorlist\[0\]\.empty\(\)",),
+        raised_at="clip_grad_value_",
+    ),
+    Entry(
         "optimizer-wrappers",
         "torch 1.8",
         "A subclass of `Optimizer`, such as Lookahead, that does not call `Optimizer.__init__`",
@@ -308,22 +354,34 @@ ROWS = (
     Entry(
         "strict-types",
         "torch 1.9",
-        "An RNN with NumPy's integers for sizes or 1 for `True`, and `model.train(1)`",
+        "An RNN with NumPy's integers for sizes, a convolution with `padding=True`, and 1 for `True` in an RNN, "
+        "`pad_sequence` or `model.train`",
         (
             *_inits("torch.nn", "RNNBase", f"{_SIGNATURES}:rnn"),
+            *_inits(_CONV, "_ConvNd", f"{_SIGNATURES}:conv_sizes"),
+            Wrap("torch._C._nn", "pad_sequence", f"{_SIGNATURES}:pad_sequence"),
             Wrap("torch.nn:Module", "train", f"{_SIGNATURES}:train"),
         ),
         errors=(
             r"(?:_size should be of type int|(?:bias|batch_first) should be of type bool), got: u?(?:int|bool)",
-            r"training mode is expected to be boolean",
+            r"training mode is expected to be boolean|pad_sequence\(\): argument 'batch_first'.* not int",
+            r"conv\w+d\(\)(?:.* element of type bool| received an invalid[\s\S]*tuple of \(bool)",
         ),
+    ),
+    Entry(
+        "padding-modes",
+        "torch 1.5",
+        "A convolution with a `padding_mode` that torch does not know, such as `'zero'` or `'same'`",
+        _inits(_CONV, "_ConvNd", f"{_SIGNATURES}:padding_mode"),
+        errors=(r"padding_mode must be one of",),
+        advice="It pads with zeros, as it did. A script's subclass still raises.",
     ),
     Entry(
         "conv-subclasses",
         "torch 1.9",
         "A script's own convolution that calls `_ConvNd.__init__`, `_conv_forward` or `_output_padding` the old way",
         (
-            *_inits("torch.nn.modules.conv", "_ConvNd", f"{_SIGNATURES}:conv"),
+            *_inits(_CONV, "_ConvNd", f"{_SIGNATURES}:conv"),
             Wrap("torch.nn:Conv2d", "_conv_forward", f"{_SIGNATURES}:conv_forward"),
             Wrap("torch.nn.modules.conv:_ConvTransposeNd", "_output_padding", f"{_SIGNATURES}:output_padding"),
         ),

@@ -7,7 +7,7 @@ from ..signs import Call, Method, Name, Pattern
 
 _ALGEBRA, _FOURIER = ".for_torch.ops.linear_algebra", ".for_torch.ops.fourier"
 _INTERNALS, _SIX, _OPTIMIZING = ".for_torch.internals", ".for_torch.six", ".for_torch.optimizing"
-_DATA = "torch.utils.data"
+_DATA, _SCHEDULERS, _STORED = "torch.utils.data", "torch.optim.lr_scheduler", ".for_torch.stored_schedulers"
 _OLDEST_ALGEBRA = "gesv gels=lstsq potrf potri potrs trtrs btrifact btrifact_with_info btrisolve"
 
 
@@ -88,8 +88,18 @@ ROWS = (
     Entry(
         "moved-modules",
         "torch 1.9",
-        "`from torch.tensor import Tensor`, and `torch.nn._VF`",
-        (Custom("torch", f"{_INTERNALS}:alias_modules"), Restore("torch.nn", "_VF", "torch")),
+        "`from torch.tensor import Tensor`, `torch.nn._VF`, `torch._overrides`, and the profiler's helpers",
+        (
+            Custom("torch", f"{_INTERNALS}:alias_modules"),
+            Restore("torch.nn", "_VF", "torch"),
+            Supply("torch._overrides", "torch.overrides"),
+            Restore(
+                "torch.autograd.profiler",
+                "FunctionEventAvg Interval format_time=_format_time format_time_share=_format_time_share "
+                "format_memory=_format_memory",
+                "torch.autograd.profiler_util",
+            ),
+        ),
         (Name("torch.tensor.Tensor"),),
         (r"No module named 'torch\.(?:tensor|nn\._VF)'",),
     ),
@@ -169,23 +179,40 @@ ROWS = (
     Entry(
         "pickled-layers",
         "torch 1.2",
-        "A model that an older torch pickled whole, whose layers lack newer attributes, and the old state of "
-        "Adagrad and `CyclicLR`",
+        "A model that an older torch pickled whole, whose layers lack newer attributes, and Adagrad's old state",
         (
             Wrap("torch.nn:Module", "__setstate__", ".for_torch.pickled:set_state"),
             Wrap("torch.nn:Upsample", "__setstate__", ".for_torch.pickled:set_upsample_state"),
             Wrap("torch.nn:RNNBase", "__setstate__", ".for_torch.pickled:set_rnn_state"),
             Wrap("torch.optim:Adagrad", "__setstate__", f"{_OPTIMIZING}:adagrad_state"),
-            Wrap("torch.optim.lr_scheduler:CyclicLR", "load_state_dict", f"{_OPTIMIZING}:cyclic_state"),
         ),
         errors=(
             r"object has no attribute '(?:divisor_override|label_smoothing|include_last_offset|approximate|log_target"
             r"|norm_first|_flat_weights|recompute_scale_factor)'",
             r"'(?:Hardsigmoid|Hardswish|SmoothL1Loss|EmbeddingBag|MultiheadAttention|Transformer)' object has no "
             r"attribute '(?:inplace|beta|padding_idx|batch_first)'",
-            r"'Parameter(?:List|Dict)' object has no attribute '(?:_size|_keys)'|KeyError: '_scale_fn_custom'",
+            r"'Parameter(?:List|Dict)' object has no attribute '(?:_size|_keys)'",
             r"recompute_scale_factor is not meaningful with an explicit size",
         ),
         advice="Opening such a file also needs `--trust-checkpoints`.",
+    ),
+    Entry(
+        "stored-schedulers",
+        "torch 1.2",
+        "A scheduler that an older torch pickled whole, and the old state of `MultiStepLR` and `CyclicLR`",
+        (
+            Custom(_SCHEDULERS, f"{_STORED}:complete_when_unpickled"),
+            Restore(f"{_SCHEDULERS}:ReduceLROnPlateau", "_cmp", _STORED),
+            Wrap(f"{_SCHEDULERS}:CyclicLR", "load_state_dict", f"{_STORED}:cyclic_state"),
+            Wrap(f"{_SCHEDULERS}:MultiStepLR", "get_lr", f"{_STORED}:at_a_milestone"),
+            Wrap(f"{_SCHEDULERS}:MultiStepLR", "_get_closed_form_lr", f"{_STORED}:at_an_epoch"),
+        ),
+        errors=(
+            r"object has no attribute '(?:_step_count|use_beta1|_schedule_phases|_scale_fn_custom|elements)'",
+            r"KeyError: '_scale_fn_custom'|_exp_range_scale_fn\(\) missing|IndexError: list index out of range",
+        ),
+        raised_at=r"lr_scheduler\.py\S*, line \d+, in \S+\n(?: {4}.*\n)*\w+Error",
+        advice="The milestones of torch 1.0, 1.2 and 1.3 are a list. Today's scheduler uses a milestone as an index "
+        "into it, and may get a wrong rate before it raises. That is cured too.",
     ),
 )

@@ -54,6 +54,15 @@ def _summed(output: object, grad: object) -> object:
     return grad.sum_to_size(output.shape)
 
 
+def scatter(call: Function, args: Args, kwargs: Kwargs) -> Tensor:
+    """A source with no dimensions was read as a number. Today it must fit an index of one element, and in dtype."""
+    if len(args) == 4 and isinstance(args[3], Tensor) and args[3].dim() == 0 and not args[3].requires_grad:
+        target, _, index, source = args
+        if index.numel() > 0 and (index.dim() > 1 or index.numel() > 1 or source.dtype != target.dtype):
+            args = (*args[:3], source.item())
+    return call(*args, **kwargs)
+
+
 def conv1d(call: Function, args: Args, kwargs: Kwargs) -> Tensor:
     """The weight's dimensions chose the kernel, whatever the layer was called."""
     layer, weight = args[0], given(args, kwargs, 2, "weight")

@@ -6,6 +6,7 @@ today. Where a cure would give another result for them than for true integers, i
 
 from __future__ import annotations
 
+import math
 import numbers
 from typing import Any
 
@@ -83,13 +84,34 @@ def loss(call: Function, args: Args, kwargs: Kwargs) -> Tensor:
 
 def _whole(value: Any) -> Any:
     # torch cut off a fraction here too, which made `count *= 0.9` zero. That is better left an error.
-    return int(value) if isinstance(value, float) and value.is_integer() else value
+    return int(value) if _is_float(value) and float(value).is_integer() else value
+
+
+def _is_float(value: object) -> bool:
+    """NumPy's floats count too."""
+    return isinstance(value, (float, numbers.Real)) and not isinstance(value, (int, numbers.Integral))
 
 
 def update(call: Function, args: Args, kwargs: Kwargs) -> Tensor:
-    if _is_integer(args[0]) and any(isinstance(value, float) for value in (*args, *kwargs.values())):
+    if _is_integer(args[0]) and any(_is_float(value) for value in (*args, *kwargs.values())):
         args, kwargs = tuple(map(_whole, args)), {name: _whole(value) for name, value in kwargs.items()}
     return call(*args, **kwargs)
+
+
+def clamp(call: Function, args: Args, kwargs: Kwargs) -> Tensor:
+    """A bound was read as a number, be it a tensor, and cut toward zero."""
+    tensor = given(args, kwargs, 0, "input")
+    if not _is_integer(tensor):
+        return call(*args, **kwargs)
+
+    def cut(bound: Any) -> Any:
+        is_number = isinstance(bound, Tensor) and bound.dim() == 0 and bound.is_floating_point()
+        number = bound.item() if is_number else bound
+        if not (_is_float(number) and math.isfinite(number)):
+            return bound
+        return _whole(number) if _may_have_been_float(tensor) else int(number)
+
+    return call(*map(cut, args), **{name: cut(value) for name, value in kwargs.items()})
 
 
 def divide_in_place(call: Function, args: Args, kwargs: Kwargs) -> Tensor:

@@ -37,6 +37,13 @@ def attention_mask(call: Function, args: Args, kwargs: Kwargs) -> Tensor | None:
     return call(*converted(args, kwargs, 0, "mask", _as_mask), **kwargs)
 
 
+def wide_attention_mask(call: Function, args: Args, kwargs: Kwargs) -> Tensor | None:
+    """The mask was added in place, so its own dtype did not matter."""
+    if _is(given(args, kwargs, 0, "mask"), torch.float64) and given(args, kwargs, 4, "target_type") != torch.float64:
+        args = converted(args, kwargs, 0, "mask", Tensor.float)
+    return call(*args, **kwargs)
+
+
 def put(call: Function, args: Args, kwargs: Kwargs) -> object:
     """A uint8 index still works, except where torch hands the write to masked_fill_."""
     try:
