@@ -245,6 +245,7 @@ TABLE = {
         "1.6": _each("""
             torch.tensor([[-1, 9], [2, 3]]).t()[1].clamp_(0, torch.ones(7)[3] * 5 - 1)
             torch.tensor([7, -7]).clamp_(-2.5, max=4.5); torch.clamp_(torch.tensor([7, -7]), np.float32(1), 5)
+            torch.tensor([7, 8]).remainder_(5.0).fmod_(3.0)
             torch.tensor([7, -7]).clamp_min_(torch.tensor(-1.5)).clamp_max_(4.0)"""),
     },
     "scatter-of-a-scalar": {
@@ -298,7 +299,10 @@ TABLE = {
             F.binary_cross_entropy(x.sigmoid(), B.abs(), reduction="none")
             F.binary_cross_entropy(wave(3).sigmoid(), wave(3, 1).abs(), wave(3, 1))
             F.triplet_margin_loss(x, x[0], x[1] * 2); F.margin_ranking_loss(B, -B, target=torch.ones(2))
-            nn.MarginRankingLoss(0.3)(wave(3, 1), A[:, :1], torch.ones(3))""")
+            nn.MarginRankingLoss(0.3)(wave(3, 1), A[:, :1], torch.ones(3))
+            nn.CosineEmbeddingLoss(0.1)(x, x.cos(), torch.tensor([[1.0], [-1]]))
+            F.cosine_embedding_loss(x, x[:1] + 1, torch.tensor(-1.0), reduction="sum")
+            F.cosine_embedding_loss(wave(2, 4, 3), wave(2, 4, 3).cos(), x.sign(), reduction="none")""")
     },
     "norm-checks": {
         "1.1": _each(

@@ -86,6 +86,8 @@ def test_a_line_that_needs_an_edit_ran_on_old_torch_and_gets_its_advice_today(na
     ("name", "line"),
     [
         ("list-of-tensors", "np.array([x.requires_grad_().sum()])"),
+        ("scale-factor", "F.interpolate(x[None, None], scale_factor=torch.tensor(2.0))"),
+        ("scale-factor", "F.interpolate(x[None, None], scale_factor=np.array([2, 2]), mode='bilinear')"),
         ("numpy-dtype", "torch.ones(2, dtype=np.bool)"),
         ("several-devices", "torch.device('cuda: 0')"),
     ],

@@ -128,13 +128,13 @@ ROWS = (
         (
             Wrap(_TENSOR, "div_ __itruediv__ __idiv__", f"{_INTEGERS}:divide_in_place"),
             Wrap("torch", "div", f"{_INTEGERS}:divide"),
-            Wrap(_TENSOR, "add_ sub_ mul_ __iadd__ __isub__ __imul__ __imod__", f"{_INTEGERS}:update"),
+            Wrap(_TENSOR, "add_ sub_ mul_ fmod_ remainder_ __iadd__ __isub__ __imul__ __imod__", f"{_INTEGERS}:update"),
             *_ops("clamp_ clamp_min_ clamp_max_", f"{_INTEGERS}:clamp"),
         ),
         errors=(r"result type Float can't be cast to the desired output type (?:Long|Int|long int)",),
         advice="Division and a bound's fraction cut toward zero. Both raise for int64 once the script has called "
         "`torch.full` of an integer with no dtype, which gave floats. `count *= 0.9`, which gave zero, raises too.",
-        raised_at=r"(?<!/)/=|\b(?:div_?|clamp\w*_)\(|[-+*%]= *\d+\.0*(?!\d)",
+        raised_at=r"(?<!/)/=|\b(?:div_?|clamp\w*_|fmod_|remainder_)\(|[-+*%]= *\d+\.0*(?!\d)",
     ),
     Entry(
         "scatter-of-a-scalar",
@@ -199,16 +199,19 @@ ROWS = (
     Entry(
         "loss-shapes",
         "torch 1.7",
-        "`BCELoss` with a target of another shape, and margin losses that broadcast",
+        "`BCELoss` with a target of another shape, and margin and cosine losses that broadcast",
         (
             Wrap(_F, "binary_cross_entropy", f"{_CHECKS}:cross_entropy"),
             Wrap(_F, "margin_ranking_loss triplet_margin_loss", f"{_CHECKS}:margin_loss"),
+            Wrap("torch", "cosine_embedding_loss", f"{_CHECKS}:cosine_loss"),
         ),
         errors=(
             r"Using a target size .* is deprecated\. Please ensure they have the same size",
             r"margin_ranking_loss : All input tensors should have same dimension",
+            r"\dD target tensor expects \dD input tensors|0D or 1D target tensor expected, multi-target not",
             r"The anchor, positive, and negative tensors are expected to have the same number of dimensions",
         ),
+        raised_at=r"binary_cross_entropy|margin_\w*loss|cosine_embedding_loss",
     ),
     Entry(
         "gradient-shapes",

@@ -18,8 +18,8 @@ ROWS = (
     _edit(
         "integer-division",
         "torch 1.7",
-        "An index that came from `/` of integer tensors, as in a beam search",
-        "Write `//`. Today's `/` gives floats with no error, so no flag can change it.",
+        "An index that came from `/` of integer tensors, as in a beam search, or from arithmetic with a float",
+        "Write `//`, or put `.long()` on the index. Today it is a float with no error, so no flag can change it.",
         r"tensors used as indices must be long|Expected dtype int(?:32 or int|32/int)?64 for index",
         Pattern("index from a division"),
     ),
@@ -155,6 +155,13 @@ ROWS = (
         "Write `torch.bool`. `np.bool` was Python's own `bool`, and is now another type.",
         r"argument 'dtype' must be torch\.dtype, not type|invalid combination of arguments - got .*\btype\b",
         raised_at=r"\b(?:np|numpy)\.bool\b",
+    ),
+    _edit(
+        "scale-factor",
+        "torch 1.7",
+        "`interpolate` with a tensor or an array for `scale_factor`",
+        "Put `.tolist()` on it.",
+        r"upsample_\w+\(\) received an invalid combination of arguments - got \(\w+, NoneType, ",
     ),
     _edit(
         "zero-margin",

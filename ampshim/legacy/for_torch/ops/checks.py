@@ -37,6 +37,22 @@ def margin_loss(call: Function, args: Args, kwargs: Kwargs) -> Tensor:
     return call(*map(padded, args[:3]), *args[3:], **named)
 
 
+def cosine_loss(call: Function, args: Args, kwargs: Kwargs) -> Tensor:
+    """The cosines were taken along dimension 1, and broadcast with the target."""
+    if len(args) != 5:
+        return call(*args, **kwargs)
+    first, second, target, margin, reduction = args
+    was_taken = first.dim() == second.dim() >= 2 and first.shape[1] == second.shape[1]
+    if not was_taken or (first.dim(), target.dim()) == (2, 1):
+        return call(*args, **kwargs)
+    pair = [each.movedim(1, -1) for each in torch.broadcast_tensors(first, second)]
+    rows = [each.flatten(0, -2) for each in pair]
+    alike, unlike = (call(*rows, first.new_tensor([sign]), margin, 0).view(pair[0].shape[:-1]) for sign in (1, -1))
+    losses = torch.where(target == 1, alike, 0) + torch.where(target == -1, unlike, 0)
+    # torch numbers its reductions: none, mean, sum.
+    return losses.sum() if reduction == 2 else losses.mean() if reduction == 1 else losses
+
+
 def gradients(call: Function, args: Args, kwargs: Kwargs) -> object:
     """A gradient that its output could be broadcast to was summed to the output's shape."""
     outputs, grads, *rest = args
