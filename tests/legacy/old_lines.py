@@ -479,7 +479,7 @@ _SCHEDULES = {
     "1.1": _each("""
         stepped(lrs.StepLR(sgd(), 2)), course; cyclic(3), course
         lrs.ReduceLROnPlateau(sgd(), "max", patience=1), lambda s: course(s, 1)
-        lrs.ReduceLROnPlateau(sgd(), threshold=0.5), lambda s: [s.is_better(a, 4) for a in (1, 3)]"""),
+        lrs.ReduceLROnPlateau(sgd(), threshold=0.5), lambda s: [s.is_better(3, b) for b in (4, 7, s.best)]"""),
     "1.3": _each("""
         stepped(lrs.MultiStepLR(sgd(), [2, 4, 8])), course
         stepped(lrs.MultiStepLR(sgd(), [2, 5])).state_dict(), lambda d: course(loaded(lrs.MultiStepLR(sgd(), [2]), d))

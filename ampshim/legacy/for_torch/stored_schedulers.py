@@ -77,5 +77,6 @@ def at_an_epoch(call: Function, args: Args, kwargs: Kwargs) -> list[float]:
 
 def _cmp(self: object, mode: str, threshold_mode: str, threshold: float, a: float, best: float) -> bool:
     """A pickled ReduceLROnPlateau holds this method."""
-    margin = best * threshold if threshold_mode == "rel" else threshold
-    return a < best - margin if mode == "min" else a > best + margin
+    margin = -threshold if mode == "min" else threshold
+    bar = best * (1 + margin) if threshold_mode == "rel" else best + margin
+    return a < bar if mode == "min" else a > bar
