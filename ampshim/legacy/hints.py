@@ -32,15 +32,18 @@ def tell(entry: Entry, first: str = "") -> None:
 
 def entry_for(error: BaseException) -> Entry | None:
     """The entry whose flag is off, and which knows this error."""
+    return next((entry for entry in _knowing(error) if not switches.is_on(entry)), None)
+
+
+def _knowing(error: BaseException) -> Iterator[Entry]:
     text = "".join(traceback.format_exception_only(type(error), error))
     # An error from a worker carries its traceback in its message.
     place = "".join(traceback.format_tb(error.__traceback__)) + text
     for entry in ENTRIES:
-        if is_needed(entry) and not switches.is_on(entry):
+        if is_needed(entry):
             patterns = [*_lost(entry), *(entry.errors if re.search(entry.raised_at, place) else ())]
             if any(re.search(pattern, text) for pattern in patterns):
-                return entry
-    return None
+                yield entry
 
 
 def explain_death(error: BaseException) -> None:
@@ -54,6 +57,11 @@ def explain_death(error: BaseException) -> None:
             tell(entry)
             return
         link = link.__cause__ or link.__context__
+    # An error's text cannot show whether a cure will take the call, so the flag may have been named in vain.
+    for entry in _knowing(error):
+        if entry.cure is Cure.LEGACY and entry.advice:
+            tell_once(f"{entry.what}: `--legacy` does not cover this call. {entry.advice}")
+            return
 
 
 def _lost(entry: Entry) -> Iterator[str]:

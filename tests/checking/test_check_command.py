@@ -313,6 +313,8 @@ def test_a_name_that_came_back_is_no_blocker(numpy, found, check, monkeypatch):
         ("default-tensor-type", DEFAULT.format("'torch.cuda.FloatTensor'"), DEFAULT.format("'torch.FloatTensor'")),
         ("default-tensor-type", DEFAULT.format("torch.cuda.HalfTensor"), DEFAULT.format("torch.DoubleTensor")),
         ("resize-of-data", "v.data.resize_(x.size()).copy_(x)", "v.resize_(x.size()).copy_(x.data)"),
+        ("default-tensor-type", DEFAULT.format("torch.cuda.FloatTensor if gpu else None"), DEFAULT.format("")),
+        ("resize-of-data", "x.data.resize_(3)", "x.data = x.data.resize_(3); self.data.resize_(4)"),
         ("resize-of-data", "self.boxes.data.resize_as_(x)", "data.resize_as_(x)"),
         ("stft", "torch.functional.stft(x, 4)", "torch.functional.stft(x, 4, return_complex=True)"),
         ("checkpoints", "torch.serialization.load(f)", "torch.jit.load(f)"),

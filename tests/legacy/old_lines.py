@@ -215,7 +215,11 @@ TABLE = {
         "1.6": [
             "filled(nn.MultiheadAttention(2, 1))(*[wave(3, 2, 2)] * 3, attn_mask=A.double())",
             "filled(nn.TransformerEncoderLayer(4, 2, 2, 0.0))(wave(3, 2, 4), torch.from_numpy(-9 * np.tri(3)))",
-        ]
+        ],
+        "1.13": [
+            "filled(nn.MultiheadAttention(2, 1)).bfloat16()(*[wave(1, 2, 2).bfloat16()] * 3, "
+            "attn_mask=A[:1, :1].double())[1].float()"
+        ],
     },
     "comparisons": {
         "1.1": [
@@ -251,7 +255,21 @@ TABLE = {
     "scatter-of-a-scalar": {
         "1.3": _each("""
             x.scatter_(1, m[:, :1].long(), torch.tensor(5.0)); x.scatter(0, m.long(), torch.tensor(5))
-            torch.scatter(x, 1, m.long(), x.sum())""")
+            torch.scatter(x, 1, m.long(), x.sum())"""),
+        "1.1": _each("""
+            x.scatter_(dim=1, index=m[:, :1].long(), src=torch.tensor(5.0))
+            torch.autograd.grad(B.t().scatter(1, m[:, :1].long(), x.requires_grad_().sum()).sum(), x)"""),
+    },
+    "stored-schedulers": {
+        "1.1": [
+            """
+            class Own(lrs._LRScheduler):
+                def __init__(self, optimizer):
+                    self.optimizer, self.last_epoch = optimizer, -1
+                def get_lr(self):
+                    return [self.last_epoch + 2]
+            course(Own(sgd()))"""
+        ]
     },
     "clip-of-nothing": {"1.13": ["nn.utils.clip_grad_value_(nn.Linear(1, 1).parameters(), 1)"]},
     "view": {
@@ -360,6 +378,19 @@ TABLE = {
             layer.self_attn = Attend()
             filled(nn.TransformerEncoder(layer, 2)).eval()(wave(3, 2, 4), A > 0, m > 0)""",
             """
+            layer = nn.TransformerEncoderLayer(4, 1, 2, 0.0)
+            layer.self_attn = Attend()
+            layer.self_attn.batch_first = True
+            filled(nn.TransformerEncoder(layer, 2)).eval()(wave(3, 2, 4), A > 0, m > 0)""",
+            """
+            class Own(nn.Module):
+                def forward(self, query, key, value, attn_mask=None, **options):
+                    return query.masked_fill(attn_mask[:, :1, None], 2), None
+            layer = nn.TransformerEncoderLayer(4, 1, 2, 0.0)
+            layer.self_attn = Own()
+            net = filled(nn.TransformerEncoder(layer, 2))
+            [net.train(mode)(wave(3, 2, 4), A > 0) for mode in (True, False)]""",
+            """
             layer = nn.TransformerDecoderLayer(4, 1, 2, 0.0)
             layer.multihead_attn = Attend()
             filled(layer)(wave(3, 2, 4), wave(3, 2, 4).cos(), A, S > 1, m > 0, m > 1)""",
@@ -376,6 +407,12 @@ TABLE = {
                 def _sa_block(self, x, attn_mask, key_padding_mask):
                     return self.self_attn(x, x * 2, x, attn_mask=attn_mask, key_padding_mask=key_padding_mask)[0]
             filled(nn.TransformerEncoder(Own(4, 2, 2, 0.0, norm_first=True), 2))(wave(3, 2, 4), A, m > 0)""",
+            """
+            class Own(nn.TransformerEncoderLayer):
+                def _sa_block(self, x, attn_mask, key_padding_mask, scale=2):
+                    return (scale * x).masked_fill(key_padding_mask[..., None], 1)
+            net = filled(nn.TransformerEncoder(Own(4, 2, 2, 0.0, batch_first=True), 2)).eval()
+            net(wave(2, 3, 4), None, m > 0)""",
             """
             class Own(nn.TransformerDecoderLayer):
                 def _mha_block(self, x, memory, attn_mask, key_padding_mask):
@@ -440,6 +477,7 @@ TABLE = {
             filled(nn.LSTM(np.int64(3), np.int32(2), np.int64(1)))(x[None])[0]; bool(nn.Dropout().train(0).training)
             filled(nn.GRU(3, 2, 1, True, 1)).weight_ih_l0; nn.RNN(3, 2, bias=0).bias == 0
             filled(nn.Conv2d(1, 1, 2, padding=True))(x[None, None]); nn.utils.rnn.pad_sequence([x, A], 1)
+            filled(nn.Conv2d(1, 1, 2, 1, True, padding_mode="reflect"))(x[None, None])
             filled(nn.ConvTranspose1d(2, 1, 2, 2, True, True))(x[None])""")
     },
     "padding-modes": {"1.3": ["filled(nn.Conv2d(1, 1, 2, padding=1, padding_mode='zero'))(x[None, None])"]},

@@ -98,6 +98,23 @@ def test_a_line_that_needs_an_edit_gets_its_advice(name, line):
     assert hints.entry_for(caught.value).name == name
 
 
+@pytest.mark.parametrize(
+    "line",
+    [
+        "def get_lr():\n    return [][0]\nget_lr()",
+        "import torch\nx = torch.ones(1, 1)\nx.scatter_(1, x.long() - 1, x.double() / x.max())",
+        "import torch\nx = torch.ones(2)\ntorch.nn.functional.cosine_embedding_loss(x, x, x)",
+        "import numpy, torch\nnumpy.exp(torch.ones(1, requires_grad=True))",
+    ],
+)
+def test_a_mistake_that_no_torch_took_gets_no_hint(line, tmp_path):
+    script = tmp_path / "lr_scheduler.py"
+    script.write_text(line)
+    with pytest.raises((IndexError, RuntimeError)) as caught:
+        runpy.run_path(str(script))
+    assert hints.entry_for(caught.value) is None
+
+
 def test_every_entry_and_every_name_has_a_line():
     assert {case.entry for case in CASES + PICKLES} == ROWS.keys() - ELSEWHERE
     for name in ROWS.keys() - ELSEWHERE:

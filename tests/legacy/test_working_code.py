@@ -281,16 +281,76 @@ def test_a_bound_keeps_its_fraction_where_the_tensor_may_have_held_floats(legacy
     assert count.tolist() == [5, 5]
 
 
-def test_a_scatter_of_a_scalar_never_drops_a_gradient(legacy):
-    index, value = torch.tensor([0]), torch.tensor(2.0, requires_grad=True)
-    with pytest.raises(RuntimeError, match="same number of dimensions"):
-        torch.zeros(2, 2).scatter(0, index[None], value)
-    assert torch.zeros(2).scatter(0, index, value).requires_grad
+@pytest.mark.parametrize(
+    ("method", "operands"),
+    [
+        ("clamp_", (-1.0, 255.0)),
+        ("clamp_min_", (torch.tensor(-1.0),)),
+        ("fmod_", (300.0,)),
+        ("add_", (256.0,)),
+        ("div_", (-2.0,)),
+    ],
+)
+def test_a_float_that_the_tensor_cannot_hold_is_not_wrapped_around(method, operands, legacy):
+    pixels = torch.tensor([0, 100], dtype=torch.uint8)
+    with pytest.raises(RuntimeError, match="can't be cast"):
+        getattr(pixels, method)(*operands)
+    assert pixels.tolist() == [0, 100]
 
 
-def test_a_subclass_that_may_read_its_own_padding_mode_is_still_refused(legacy):
-    with pytest.raises(ValueError, match="padding_mode"):
+def test_a_scatter_of_a_scalar_never_drops_a_fraction(legacy):
+    with pytest.raises(RuntimeError, match=r"dtype|dimensions"):
+        torch.full((2, 2), 0).scatter_(0, torch.tensor([[0]]), torch.tensor(0.9))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_trace_follows_a_scalar_that_is_scattered(legacy):
+    traced = torch.jit.trace(lambda x: torch.zeros(1, 2).scatter(1, torch.tensor([[1]]), x.max()), torch.ones(2))
+    assert traced(torch.full((2,), 7.5)).tolist() == [[0, 7.5]]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("is_stacked", [False, True])
+def test_a_fused_layer_that_skips_an_old_block_is_as_it_was_and_is_reported(is_stacked, request, capsys):
+    class Own(nn.TransformerEncoderLayer):
+        def _sa_block(self, x, attn_mask, key_padding_mask):
+            return 2 * x
+
+    net = Own(4, 2, 2, batch_first=True)
+    net = (nn.TransformerEncoder(net, 2) if is_stacked else net).eval()
+    inputs = torch.rand(2, 3, 4), None, torch.tensor([[False, False, True], [False] * 3])
+    with torch.no_grad():
+        before = net(*inputs)
+        request.getfixturevalue("legacy")
+        assert torch.equal(net(*inputs), before)
+    assert capsys.readouterr().err.count("set_fastpath_enabled(False)") == 1
+
+
+def test_a_float64_padding_mask_is_not_added_to_the_scores(legacy):
+    x, padding = torch.rand(2, 1, 2), torch.tensor([[0.0, 1.0]]).double()
+    with pytest.raises(RuntimeError, match=r"[dD]ouble"):
+        nn.MultiheadAttention(2, 1)(x, x, x, key_padding_mask=padding)
+
+
+def test_a_scripts_own_attention_gets_its_float64_mask(legacy):
+    class Own(nn.Module):
+        def forward(self, query, key, value, attn_mask, **options):
+            self.mask = attn_mask
+            return query, None
+
+    layer = nn.TransformerEncoderLayer(2, 1, 2)
+    layer.self_attn = Own()
+    layer(torch.rand(3, 1, 2), torch.rand(3, 3).double())
+    assert layer.self_attn.mask.dtype is torch.float64
+
+
+@needs_torch(2, 13)
+def test_a_call_that_the_flag_leaves_refused_gets_the_entrys_limit(legacy, capsys):
+    with pytest.raises(ValueError, match="padding_mode") as caught:
         type("Partial", (nn.Conv2d,), {})(1, 1, 1, padding_mode="partial")
+    hints.explain_death(caught.value)
+    said = capsys.readouterr().err
+    assert "does not cover this call" in said and "subclass still raises" in said and "cures" not in said
 
 
 def test_a_float64_model_keeps_its_float64_mask(request):

@@ -51,12 +51,22 @@ def _unwraps_an_object(module: Module, call: ast.Call) -> bool:
 
 def _names_cuda(module: Module, call: ast.Call) -> bool:
     kind = syntax.argument(call, 0, "t")
-    return any(".cuda." in str(name) for name in (syntax.constant(kind), *module.dotted(kind)))
+    kinds = (kind.body, kind.orelse) if isinstance(kind, ast.IfExp) else (kind,)
+    return any(".cuda." in str(name) for each in kinds for name in (syntax.constant(each), *module.dotted(each)))
 
 
-def _is_on_data(module: Module, call: ast.Call) -> bool:
+def _is_only_on_data(module: Module, call: ast.Call) -> bool:
+    """The call is on a tensor's `.data`, and nothing keeps its result."""
     owner = syntax.receiver(call)
-    return isinstance(owner, ast.Attribute) and owner.attr == "data"
+    if not isinstance(owner, ast.Attribute) or owner.attr != "data" or syntax.is_self(owner.value):
+        return False
+    for statement in module.index.nodes[ast.Expr]:
+        link = statement.value
+        while link is not None and link is not call:
+            link = syntax.receiver(link)
+        if link is call:
+            return True
+    return False
 
 
 # A comprehension in square brackets gives a list, which is sound.
@@ -71,6 +81,6 @@ CONDITIONS = {
         rf"{_GENERATOR}|\s*(?:\{{|(?:map|zip|filter)\(|[^\n]{{0,200}}\.values\(\))", _takes_no_sequence
     ),
     "a type of CUDA's": Condition("", _names_cuda),
-    "on `.data`": Condition("", _is_on_data),
+    "only on `.data`": Condition("", _is_only_on_data),
     "NaN for the threshold": Condition(r"[^)]*[nN][aA][nN]", _has_nan_for_threshold),
 }

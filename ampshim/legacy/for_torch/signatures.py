@@ -76,12 +76,15 @@ def pad_sequence(call: Function, args: Args, kwargs: Kwargs) -> Tensor:
 
 def conv_sizes(call: Function, args: Args, kwargs: Kwargs) -> None:
     """A `bias` that is passed too early ends up as the stride or the padding."""
+    for index, name in ((4, "stride"), (5, "padding"), (6, "dilation"), (8, "output_padding")):
+        args = converted(args, kwargs, index, name, _without_bools)
     call(*args, **kwargs)
-    layer = args[0]
-    for name in ("stride", "padding", "dilation", "output_padding"):
-        sizes = getattr(layer, name)
-        if isinstance(sizes, tuple) and any(isinstance(size, bool) for size in sizes):
-            setattr(layer, name, tuple(int(size) if isinstance(size, bool) else size for size in sizes))
+
+
+def _without_bools(sizes: object) -> object:
+    if isinstance(sizes, tuple) and any(isinstance(size, bool) for size in sizes):
+        return tuple(int(size) if isinstance(size, bool) else size for size in sizes)
+    return sizes
 
 
 def padding_mode(call: Function, args: Args, kwargs: Kwargs) -> None:

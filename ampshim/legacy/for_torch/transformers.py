@@ -2,19 +2,39 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
-from typing import Any
+import threading
+from typing import Any, Iterator
 
 from torch import Tensor, nn
 
+from ...core.base.compat import is_compiling
 from ...patching import Args, Function, Kwargs
-from .signatures import converted, given
+from ..hints import tell_once
+from .signatures import converted
 
 _LAYERS = (nn.TransformerEncoderLayer, nn.TransformerDecoderLayer)
 _DECODER_MASKS = ("tgt_mask", "memory_mask", "tgt_key_padding_mask", "memory_key_padding_mask")
 # A layer's blocks of attention, each with its module, its dropout, and the number of arguments that it is given today.
 _BLOCKS = {"_sa_block": ("self_attn", "dropout1", 4), "_mha_block": ("multihead_attn", "dropout2", 5)}
+
+
+class _Encoder(threading.local):
+    # An encoder that runs "today's" way has turned its masks into floats. One that runs the "old" way has not.
+    way = ""
+
+    @contextlib.contextmanager
+    def running(self, way: str) -> Iterator[None]:
+        before, self.way = self.way, way
+        try:
+            yield
+        finally:
+            self.way = before
+
+
+_encoder = _Encoder()
 
 
 def transformer(call: Function, args: Args, kwargs: Kwargs) -> Tensor:
@@ -28,10 +48,9 @@ def transformer(call: Function, args: Args, kwargs: Kwargs) -> Tensor:
 
 
 def new_encoder(call: Function, args: Args, kwargs: Kwargs) -> None:
-    layer = given(args, kwargs, 1, "encoder_layer")
-    if not isinstance(layer, nn.TransformerEncoderLayer) or _has_torchs_attention(layer):
+    # The stack looks into the attention of torch's own kind of layer, and of no other. Any other error comes again.
+    with contextlib.suppress(AttributeError):
         return call(*args, **kwargs)
-    # The stack looks into the attention of torch's own kind of layer, and of no other.
     call(*converted(args, kwargs, 1, "encoder_layer", nn.Sequential), **kwargs)
     args[0].layers = nn.ModuleList(box[0] for box in args[0].layers)
 
@@ -39,8 +58,12 @@ def new_encoder(call: Function, args: Args, kwargs: Kwargs) -> None:
 def encoder(call: Function, args: Args, kwargs: Kwargs) -> Tensor:
     if _suits(args[0].layers, "is_causal"):
         return call(*args, **kwargs)
+    result = _evaluated(args[0].layers[0], call, args, kwargs)
+    if result is not None:
+        return result
     named = _named(call, args, kwargs)
-    return _run(args[0], named["src"], src_mask=named["mask"], src_key_padding_mask=named["src_key_padding_mask"])
+    with _encoder.running("old"):
+        return _run(args[0], named["src"], src_mask=named["mask"], src_key_padding_mask=named["src_key_padding_mask"])
 
 
 def decoder(call: Function, args: Args, kwargs: Kwargs) -> Tensor:
@@ -52,8 +75,12 @@ def decoder(call: Function, args: Args, kwargs: Kwargs) -> Tensor:
 
 def encoder_layer(call: Function, args: Args, kwargs: Kwargs) -> Tensor:
     layer = args[0]
-    if not _has_an_old_block(layer):
+    is_old = _has_an_old_block(layer) or (_lacks_options(layer) and (not layer.training or _encoder.way == "old"))
+    if not is_old or _encoder.way == "today's":
         return call(*args, **kwargs)
+    result = _evaluated(layer, call, args, kwargs)
+    if result is not None:
+        return result
     named = _named(call, args, kwargs)
     attend = _block(layer, "_sa_block", named["src_mask"], named["src_key_padding_mask"])
     return _residuals(layer, named["src"], attend, layer._ff_block)
@@ -69,6 +96,24 @@ def decoder_layer(call: Function, args: Args, kwargs: Kwargs) -> Tensor:
     return _residuals(layer, named["tgt"], attend, recall, layer._ff_block)
 
 
+def _evaluated(layer: Any, call: Function, args: Args, kwargs: Kwargs) -> Tensor | None:
+    """Today's result, or None if it is refused. In evaluation, one fused kernel may stand in for the whole layer."""
+    if layer.training or not _inherits(layer, "forward"):
+        return None
+    try:
+        with _encoder.running("today's"):
+            result = call(*args, **kwargs)
+    except (TypeError, AttributeError):
+        # An error of the script's own comes again on the old way.
+        return None
+    if _has_an_old_block(layer) and not is_compiling():
+        tell_once(
+            f"in evaluation, torch's fused kernel has skipped the script's own attention in {type(layer).__name__}. "
+            "To run it, call torch.backends.mha.set_fastpath_enabled(False)."
+        )
+    return result
+
+
 def _named(call: Function, args: Args, kwargs: Kwargs) -> dict[str, Any]:
     bound = inspect.signature(call).bind(*args, **kwargs)
     bound.apply_defaults()
@@ -77,14 +122,16 @@ def _named(call: Function, args: Args, kwargs: Kwargs) -> dict[str, Any]:
 
 def _suits(layers: Any, keyword: str) -> bool:
     """Whether today's stack can run these layers."""
-    return _has_torchs_attention(layers[0]) and all(
+    return hasattr(getattr(layers[0], "self_attn", None), "batch_first") and all(
         not _has_an_old_block(layer) if _inherits(layer, "forward") else _takes(layer.forward, keyword)
         for layer in layers
     )
 
 
-def _has_torchs_attention(layer: nn.Module) -> bool:
-    return hasattr(getattr(layer, "self_attn", None), "batch_first")
+def _lacks_options(layer: nn.Module) -> bool:
+    """Whether the attention lacks what an encoder's layer reads of it in evaluation."""
+    attention = getattr(layer, "self_attn", None)
+    return getattr(attention, "batch_first", True) and not hasattr(attention, "_qkv_same_embed_dim")
 
 
 def _inherits(layer: nn.Module, method: str) -> bool:
@@ -101,7 +148,9 @@ def _has_an_old_block(layer: Any) -> bool:
                 return True
         elif hasattr(layer, block):
             method = getattr(layer, block)
-            if not _takes(method, "is_causal") and len(inspect.signature(method).parameters) == count - 1:
+            # An encoder's layer passes `is_causal` by name, and a decoder's by position.
+            is_named = isinstance(layer, nn.TransformerEncoderLayer)
+            if not _takes(method, "is_causal") and (is_named or len(inspect.signature(method).parameters) == count - 1):
                 return True
     return False
 

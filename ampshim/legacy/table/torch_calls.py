@@ -77,8 +77,9 @@ ROWS = (
         "float64-masks",
         "torch 2.0",
         "A float64 `attn_mask`, as from NumPy",
-        (Wrap(_F, "_canonical_mask", f"{_MASKS}:wide_attention_mask"),),
+        (Wrap(_F, "multi_head_attention_forward", f"{_MASKS}:wide_attention_mask"),),
         errors=(r"got: input double, batch1: ", r"attn_mask\.dtype: double", r"invalid dtype for bias"),
+        advice="A float64 `key_padding_mask` still raises, since today it would not mask. Put `.bool()` on it.",
         raised_at="multi_head_attention_forward",
     ),
     Entry(
@@ -133,7 +134,8 @@ ROWS = (
         ),
         errors=(r"result type Float can't be cast to the desired output type (?:Long|Int|long int)",),
         advice="Division and a bound's fraction cut toward zero. Both raise for int64 once the script has called "
-        "`torch.full` of an integer with no dtype, which gave floats. `count *= 0.9`, which gave zero, raises too.",
+        "`torch.full` of an integer with no dtype, which gave floats. So does any other fraction, as in "
+        "`count *= 0.9`, which gave zero, and a float that the tensor cannot hold.",
         raised_at=r"(?<!/)/=|\b(?:div_?|clamp\w*_|fmod_|remainder_)\(|[-+*%]= *\d+\.0*(?!\d)",
     ),
     Entry(
@@ -142,7 +144,8 @@ ROWS = (
         "`scatter` of a tensor with no dimensions, as in `one_hot.scatter_(1, labels, torch.tensor(1.0))`",
         _ops("scatter scatter_", f"{_CHECKS}:scatter"),
         errors=(r"same number of dimensions as src tensor", r"Expected self\.dtype to be equal to src\.dtype"),
-        raised_at=r"scatter_?\(.*(?:tensor\([-\d.]+\)|\.(?:sum|max|min|mean)\(\))\)",
+        advice="Floats for an integer tensor still raise.",
+        raised_at=r"scatter_?\(.*, *(?:src=)?[\w.()]+(?:tensor\([-\d.]+\)|\.(?:sum|max|min|mean)\(\))\)",
     ),
     Entry(
         "view",
@@ -208,7 +211,8 @@ ROWS = (
         errors=(
             r"Using a target size .* is deprecated\. Please ensure they have the same size",
             r"margin_ranking_loss : All input tensors should have same dimension",
-            r"\dD target tensor expects \dD input tensors|0D or 1D target tensor expected, multi-target not",
+            r"\dD target tensor expects \dD input tensors, .* \[\d+, .* and \[\d+, ",
+            r"0D or 1D target tensor expected, multi-target not",
             r"The anchor, positive, and negative tensors are expected to have the same number of dimensions",
         ),
         raised_at=r"binary_cross_entropy|margin_\w*loss|cosine_embedding_loss",
@@ -241,7 +245,7 @@ ROWS = (
         ),
         errors=(
             r"keyword argument '(?:tgt_)?is_causal'|_block\(\) takes \d positional arguments but",
-            r"has no attribute '(?:self_attn|batch_first)'",
+            r"has no attribute '(?:self_attn|batch_first|_qkv_same_embed_dim|in_proj_bias)'",
         ),
         raised_at=r"modules.transformer\.py",
     ),
@@ -368,7 +372,7 @@ ROWS = (
         errors=(
             r"(?:_size should be of type int|(?:bias|batch_first) should be of type bool), got: u?(?:int|bool)",
             r"training mode is expected to be boolean|pad_sequence\(\): argument 'batch_first'.* not int",
-            r"conv\w+d\(\)(?:.* element of type bool| received an invalid[\s\S]*tuple of \(bool)",
+            r"(?:conv\w+d|pad)\(\)(?:.* element of type bool| received an invalid[\s\S]*tuple of \(bool)",
         ),
     ),
     Entry(

@@ -76,9 +76,9 @@ ROWS = (
         "resize-of-data",
         "torch 1.1",
         "`x.data.resize_(...)`",
-        signs=tuple(Call(f".{name}", when="on `.data`") for name in ("resize_", "resize_as_")),
+        signs=tuple(Call(f".{name}", when="only on `.data`") for name in ("resize_", "resize_as_")),
         cure=Cure.EDIT,
-        advice="Write `x.resize_(...)` inside `with torch.no_grad():`. Today `x` keeps its size, with no error.",
+        advice="Write `x.data = x.data.resize_(...)`. Today `x` keeps its size, with no error.",
     ),
     _edit(
         "no-gradient",
@@ -129,7 +129,7 @@ ROWS = (
         "negative-deviation",
         "torch 1.9",
         "A normal draw whose deviation is negative, as in `Normal(mean, log_variance).sample()`",
-        "Write `deviation.abs()`, which draws from the same distribution.",
+        "Write `deviation.abs()`, which draws from the same distribution. If it is NaN, the run has diverged.",
         r"normal expects (?:all elements of )?std >= 0",
     ),
     _edit(
@@ -138,7 +138,7 @@ ROWS = (
         "`np.array` or `np.sum` of a list of tensors that are on the GPU or need a gradient",
         "Put `.item()` or `.detach().cpu()` on each. Write `sum(tensors)` where the gradient is needed.",
         r"can't convert cuda:\d+ device type tensor to numpy|Can't call numpy\(\) on Tensor that requires grad",
-        raised_at=r"in __array__",
+        raised_at=r"\.(?:array|sum|mean|average|std|median|max|min)\([\s\S]*in __array__",
     ),
     _edit(
         "floats-for-integers",

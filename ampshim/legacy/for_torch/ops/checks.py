@@ -72,10 +72,12 @@ def _summed(output: object, grad: object) -> object:
 
 def scatter(call: Function, args: Args, kwargs: Kwargs) -> Tensor:
     """A source with no dimensions was read as a number. Today it must fit an index of one element, and in dtype."""
-    if len(args) == 4 and isinstance(args[3], Tensor) and args[3].dim() == 0 and not args[3].requires_grad:
-        target, _, index, source = args
-        if index.numel() > 0 and (index.dim() > 1 or index.numel() > 1 or source.dtype != target.dtype):
-            args = (*args[:3], source.item())
+    target, index, source = (given(args, kwargs, *each) for each in ((0, "input"), (2, "index"), (3, "src")))
+    if all(isinstance(each, Tensor) for each in (target, index, source)) and source.dim() == 0:
+        is_refused = index.dim() > 1 or index.numel() > 1 or source.dtype != target.dtype
+        # An integer tensor may be one that `torch.full` once gave as floats, so a fraction is not cut off.
+        if is_refused and torch.can_cast(source.dtype, target.dtype):
+            args = converted(args, kwargs, 3, "src", lambda _: source.to(target).expand_as(index))
     return call(*args, **kwargs)
 
 

@@ -6,6 +6,7 @@ today. Where a cure would give another result for them than for true integers, i
 
 from __future__ import annotations
 
+import functools
 import math
 import numbers
 from typing import Any
@@ -82,9 +83,12 @@ def loss(call: Function, args: Args, kwargs: Kwargs) -> Tensor:
     return call(*args, **kwargs)
 
 
-def _whole(value: Any) -> Any:
+def _whole(value: Any, tensor: Tensor) -> Any:
+    """A float as an integer, if the tensor can hold it. torch would wrap a larger integer around."""
+    limits = torch.iinfo(tensor.dtype)
     # torch cut off a fraction here too, which made `count *= 0.9` zero. That is better left an error.
-    return int(value) if _is_float(value) and float(value).is_integer() else value
+    is_whole = _is_float(value) and float(value).is_integer()
+    return int(value) if is_whole and limits.min <= int(value) <= limits.max else value
 
 
 def _is_float(value: object) -> bool:
@@ -94,7 +98,8 @@ def _is_float(value: object) -> bool:
 
 def update(call: Function, args: Args, kwargs: Kwargs) -> Tensor:
     if _is_integer(args[0]) and any(_is_float(value) for value in (*args, *kwargs.values())):
-        args, kwargs = tuple(map(_whole, args)), {name: _whole(value) for name, value in kwargs.items()}
+        whole = functools.partial(_whole, tensor=args[0])
+        args, kwargs = tuple(map(whole, args)), {name: whole(value) for name, value in kwargs.items()}
     return call(*args, **kwargs)
 
 
@@ -109,25 +114,25 @@ def clamp(call: Function, args: Args, kwargs: Kwargs) -> Tensor:
         number = bound.item() if is_number else bound
         if not (_is_float(number) and math.isfinite(number)):
             return bound
-        return _whole(number) if _may_have_been_float(tensor) else int(number)
+        return _whole(number if _may_have_been_float(tensor) else float(int(number)), tensor)
 
     return call(*map(cut, args), **{name: cut(value) for name, value in kwargs.items()})
 
 
 def divide_in_place(call: Function, args: Args, kwargs: Kwargs) -> Tensor:
     if len(args) == 2 and not kwargs and _was_cut(*args):
-        return args[0].div_(_whole(args[1]), rounding_mode="trunc")
+        return args[0].div_(_whole(args[1], args[0]), rounding_mode="trunc")
     return call(*args, **kwargs)
 
 
 def divide(call: Function, args: Args, kwargs: Kwargs) -> Tensor:
     if len(kwargs) == 1 and _is_integer(kwargs.get("out")) and len(args) == 2 and _was_cut(*args):
-        return call(args[0], _whole(args[1]), rounding_mode="trunc", **kwargs)
+        return call(args[0], _whole(args[1], args[0]), rounding_mode="trunc", **kwargs)
     return call(*args, **kwargs)
 
 
-def _was_cut(dividend: object, divisor: object) -> bool:
-    if not (_is_integer(dividend) and (isinstance(_whole(divisor), int) or _is_integer(divisor))):
+def _was_cut(dividend: Any, divisor: object) -> bool:
+    if not (_is_integer(dividend) and (isinstance(_whole(divisor, dividend), int) or _is_integer(divisor))):
         return False
     if _may_have_been_float(dividend):
         raise RuntimeError(

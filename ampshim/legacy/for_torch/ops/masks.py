@@ -37,10 +37,11 @@ def attention_mask(call: Function, args: Args, kwargs: Kwargs) -> Tensor | None:
     return call(*converted(args, kwargs, 0, "mask", _as_mask), **kwargs)
 
 
-def wide_attention_mask(call: Function, args: Args, kwargs: Kwargs) -> Tensor | None:
+def wide_attention_mask(call: Function, args: Args, kwargs: Kwargs) -> object:
     """The mask was added in place, so its own dtype did not matter."""
-    if _is(given(args, kwargs, 0, "mask"), torch.float64) and given(args, kwargs, 4, "target_type") != torch.float64:
-        args = converted(args, kwargs, 0, "mask", Tensor.float)
+    if _is(given(args, kwargs, 16, "attn_mask"), torch.float64):
+        dtype = given(args, kwargs, 0, "query").dtype
+        args = converted(args, kwargs, 16, "attn_mask", lambda mask: mask.to(dtype))
     return call(*args, **kwargs)
 
 
