@@ -41,6 +41,7 @@ PRIVATE = """
     torch._C._VariableFunctions torch._C._linalg torch.autograd.forward_ad._current_level
     torch._C._autograd._get_creation_meta torch._C._autograd._set_creation_meta torch.Tensor._is_view
     torch.distributions.Distribution._validate_args torch.nn.Conv2d._conv_forward torch.nn._reduction
+    torch.nn.TransformerEncoderLayer._ff_block torch.optim.lr_scheduler.CyclicLR._init_scale_fn
 """.split()
 # Only `compile=True` uses these.
 FOR_COMPILING = """
@@ -51,6 +52,7 @@ FOR_COMPILING = """
 """.split()
 ON_INSTANCES = {
     "_buffers _flat_weights _modules _parameters _state_dict_hooks": lambda: torch.nn.GRU(1, 1),
+    "_forward_hooks _forward_pre_hooks": lambda: torch.nn.ReLU(),
     "_enabled": lambda: torch.autocast("cpu"),
     "_optimizer_step_post_hooks _optimizer_step_pre_hooks": lambda: torch.optim.SGD([torch.ones(1)], 0.1),
     "_op _schema": lambda: torch.ops.aten.mm.default,

@@ -260,17 +260,6 @@ TABLE = {
             x.scatter_(dim=1, index=m[:, :1].long(), src=torch.tensor(5.0))
             torch.autograd.grad(B.t().scatter(1, m[:, :1].long(), x.requires_grad_().sum()).sum(), x)"""),
     },
-    "stored-schedulers": {
-        "1.1": [
-            """
-            class Own(lrs._LRScheduler):
-                def __init__(self, optimizer):
-                    self.optimizer, self.last_epoch = optimizer, -1
-                def get_lr(self):
-                    return [self.last_epoch + 2]
-            course(Own(sgd()))"""
-        ]
-    },
     "clip-of-nothing": {"1.13": ["nn.utils.clip_grad_value_(nn.Linear(1, 1).parameters(), 1)"]},
     "view": {
         "1.1": [
@@ -382,14 +371,6 @@ TABLE = {
             layer.self_attn = Attend()
             layer.self_attn.batch_first = True
             filled(nn.TransformerEncoder(layer, 2)).eval()(wave(3, 2, 4), A > 0, m > 0)""",
-            """
-            class Own(nn.Module):
-                def forward(self, query, key, value, attn_mask=None, **options):
-                    return query.masked_fill(attn_mask[:, :1, None], 2), None
-            layer = nn.TransformerEncoderLayer(4, 1, 2, 0.0)
-            layer.self_attn = Own()
-            net = filled(nn.TransformerEncoder(layer, 2))
-            [net.train(mode)(wave(3, 2, 4), A > 0) for mode in (True, False)]""",
             """
             layer = nn.TransformerDecoderLayer(4, 1, 2, 0.0)
             layer.multihead_attn = Attend()

@@ -298,9 +298,10 @@ def test_a_float_that_the_tensor_cannot_hold_is_not_wrapped_around(method, opera
     assert pixels.tolist() == [0, 100]
 
 
-def test_a_scatter_of_a_scalar_never_drops_a_fraction(legacy):
-    with pytest.raises(RuntimeError, match=r"dtype|dimensions"):
-        torch.full((2, 2), 0).scatter_(0, torch.tensor([[0]]), torch.tensor(0.9))
+@pytest.mark.parametrize(("dtype", "value"), [(torch.int64, 0.9), (torch.uint8, 300), (torch.float16, -1e9)])
+def test_a_scalar_that_the_tensor_cannot_hold_is_not_scattered(dtype, value, legacy):
+    with pytest.raises(RuntimeError, match=r"dtype|dimensions|overflow"):
+        torch.zeros(2, 2, dtype=dtype).scatter_(0, torch.tensor([[0]]), torch.tensor(value))
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -309,14 +310,18 @@ def test_a_trace_follows_a_scalar_that_is_scattered(legacy):
     assert traced(torch.full((2,), 7.5)).tolist() == [[0, 7.5]]
 
 
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("is_stacked", [False, True])
-def test_a_fused_layer_that_skips_an_old_block_is_as_it_was_and_is_reported(is_stacked, request, capsys):
+def old_layer(**options):
     class Own(nn.TransformerEncoderLayer):
         def _sa_block(self, x, attn_mask, key_padding_mask):
             return 2 * x
 
-    net = Own(4, 2, 2, batch_first=True)
+    return Own(4, 2, 2, **options)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("is_stacked", [False, True])
+def test_a_fused_layer_that_skips_an_old_block_is_as_it_was_and_is_reported(is_stacked, request, capsys):
+    net = old_layer(batch_first=True)
     net = (nn.TransformerEncoder(net, 2) if is_stacked else net).eval()
     inputs = torch.rand(2, 3, 4), None, torch.tensor([[False, False, True], [False] * 3])
     with torch.no_grad():
@@ -326,10 +331,64 @@ def test_a_fused_layer_that_skips_an_old_block_is_as_it_was_and_is_reported(is_s
     assert capsys.readouterr().err.count("set_fastpath_enabled(False)") == 1
 
 
-def test_a_float64_padding_mask_is_not_added_to_the_scores(legacy):
-    x, padding = torch.rand(2, 1, 2), torch.tensor([[0.0, 1.0]]).double()
-    with pytest.raises(RuntimeError, match=r"[dD]ouble"):
-        nn.MultiheadAttention(2, 1)(x, x, x, key_padding_mask=padding)
+@needs_torch(2, 13)
+@pytest.mark.parametrize("is_stacked", [False, True])
+def test_a_fused_layer_with_an_old_block_compiles_for_each_length(is_stacked, legacy):
+    net = old_layer(batch_first=True)
+    net = (nn.TransformerEncoder(net, 1) if is_stacked else net).eval()
+    inputs = torch.rand(2, 3, 4), torch.rand(2, 4, 4)
+    with torch.no_grad():
+        compiled = [torch.compile(net, backend="eager", fullgraph=True)(x) for x in inputs]
+        assert all(map(torch.equal, compiled, map(net, inputs)))
+
+
+def test_a_hook_beside_an_old_block_is_called_once(legacy):
+    net, seen = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 2, batch_first=True), 1), []
+    net.layers.append(old_layer(batch_first=True, norm_first=True))
+    for module in (net.layers[0], net.layers[1].norm1):
+        module.register_forward_hook(lambda module, *_: seen.append(module))
+    net.eval()(torch.rand(2, 3, 4))
+    assert seen == [net.layers[0], net.layers[1].norm1]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("is_stacked", [False, True])
+def test_an_old_block_is_not_run_without_the_causality_that_was_asked_for(is_stacked, legacy):
+    net = nn.TransformerEncoder(old_layer(), 1) if is_stacked else old_layer()
+    with pytest.raises(TypeError, match=r"is_causal|positional"):
+        net(torch.rand(2, 3, 4), is_causal=True)
+
+
+def test_a_block_that_takes_any_arguments_gets_todays(legacy):
+    class Own(nn.TransformerDecoderLayer):
+        def _sa_block(self, x, attn_mask, *rest):
+            self.rest = rest
+            return x
+
+    layer = Own(4, 2, 2)
+    layer(torch.rand(2, 3, 4), torch.rand(2, 3, 4))
+    assert layer.rest == (None, False)
+
+
+def test_a_scheduler_that_wraps_another_counts_its_steps(legacy):
+    class Wrapper(torch.optim.lr_scheduler.LRScheduler):
+        def __init__(self, inner):
+            self.inner = inner
+
+        def __getattr__(self, name):
+            return getattr(self.inner, name)
+
+    assert Wrapper(torch.optim.lr_scheduler.StepLR(torch.optim.SGD([torch.ones(1)], 1), 1))._step_count == 1
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_float64_mask_lets_no_padding_mask_be_added_to_the_scores(legacy):
+    net, inputs, padding = nn.MultiheadAttention(2, 1), [torch.rand(2, 1, 2)] * 3, torch.tensor([[0.0, 1.0]])
+    mask = torch.zeros(2, 2).double()
+    for masks in ({"key_padding_mask": padding.double()}, {"key_padding_mask": padding, "attn_mask": mask}):
+        with pytest.raises(RuntimeError, match=r"[dD]ouble"):
+            net(*inputs, **masks)
+    assert net(*inputs, key_padding_mask=padding.bool(), attn_mask=mask)[1].tolist() == [[[1, 0], [1, 0]]]
 
 
 def test_a_scripts_own_attention_gets_its_float64_mask(legacy):

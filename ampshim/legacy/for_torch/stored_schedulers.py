@@ -28,8 +28,6 @@ def complete_when_unpickled(module: ModuleType, patches: Patches) -> None:
         _complete(self, vars(self))
 
     patches.set(base, "__setstate__", __setstate__)
-    # A script's own scheduler may never call its base's `__init__`.
-    patches.set(base, "_step_count", 0)
 
 
 def _complete(scheduler: Any, members: dict[str, Any]) -> None:

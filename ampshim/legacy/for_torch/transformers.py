@@ -6,14 +6,14 @@ import contextlib
 import functools
 import inspect
 import threading
-from typing import Any, Iterator
+from typing import Any
 
 from torch import Tensor, nn
 
 from ...core.base.compat import is_compiling
 from ...patching import Args, Function, Kwargs
 from ..hints import tell_once
-from .signatures import converted
+from .signatures import converted, given
 
 _LAYERS = (nn.TransformerEncoderLayer, nn.TransformerDecoderLayer)
 _DECODER_MASKS = ("tgt_mask", "memory_mask", "tgt_key_padding_mask", "memory_key_padding_mask")
@@ -21,117 +21,121 @@ _DECODER_MASKS = ("tgt_mask", "memory_mask", "tgt_key_padding_mask", "memory_key
 _BLOCKS = {"_sa_block": ("self_attn", "dropout1", 4), "_mha_block": ("multihead_attn", "dropout2", 5)}
 
 
-class _Encoder(threading.local):
-    # An encoder that runs "today's" way has turned its masks into floats. One that runs the "old" way has not.
-    way = ""
-
-    @contextlib.contextmanager
-    def running(self, way: str) -> Iterator[None]:
-        before, self.way = self.way, way
-        try:
-            yield
-        finally:
-            self.way = before
+class _Trial(threading.local):
+    # Today's encoder has turned its masks into floats, which an old block must not get.
+    is_running = False
 
 
-_encoder = _Encoder()
+_trial = _Trial()
 
 
 def transformer(call: Function, args: Args, kwargs: Kwargs) -> Tensor:
     net = args[0]
     is_torchs = type(net.encoder) is nn.TransformerEncoder and type(net.decoder) is nn.TransformerDecoder
-    if is_torchs or (_takes(net.encoder.forward, "is_causal") and _takes(net.decoder.forward, "tgt_is_causal")):
+    suits = is_torchs or (_takes(net.encoder.forward, "is_causal") and _takes(net.decoder.forward, "tgt_is_causal"))
+    named = None if suits else _old_arguments(call, args, kwargs)
+    if named is None:
         return call(*args, **kwargs)
-    named = _named(call, args, kwargs)
     memory = net.encoder(named["src"], mask=named["src_mask"], src_key_padding_mask=named["src_key_padding_mask"])
     return net.decoder(named["tgt"], memory, **{name: named[name] for name in _DECODER_MASKS})
 
 
 def new_encoder(call: Function, args: Args, kwargs: Kwargs) -> None:
-    # The stack looks into the attention of torch's own kind of layer, and of no other. Any other error comes again.
-    with contextlib.suppress(AttributeError):
+    try:
         return call(*args, **kwargs)
+    except AttributeError:
+        layer = given(args, kwargs, 1, "encoder_layer")
+        if not isinstance(layer, nn.TransformerEncoderLayer) or _is_todays(layer):
+            raise
+    # The stack looks into the attention of torch's own kind of layer, and of no other.
     call(*converted(args, kwargs, 1, "encoder_layer", nn.Sequential), **kwargs)
     args[0].layers = nn.ModuleList(box[0] for box in args[0].layers)
 
 
 def encoder(call: Function, args: Args, kwargs: Kwargs) -> Tensor:
-    if _suits(args[0].layers, "is_causal"):
+    stack = args[0]
+    named = None if _suits(stack.layers, "is_causal") else _old_arguments(call, args, kwargs)
+    if named is None:
         return call(*args, **kwargs)
-    result = _evaluated(args[0].layers[0], call, args, kwargs)
-    if result is not None:
-        return result
-    named = _named(call, args, kwargs)
-    with _encoder.running("old"):
-        return _run(args[0], named["src"], src_mask=named["mask"], src_key_padding_mask=named["src_key_padding_mask"])
+    # Around fused layers, the stack zeroes the padded places. It does not while it is compiled.
+    if not is_compiling() and all(map(_may_be_fused, stack.layers)):
+        _trial.is_running = True
+        try:
+            with contextlib.suppress(TypeError, AttributeError):
+                return call(*args, **kwargs)
+        finally:
+            _trial.is_running = False
+    return _run(stack, named["src"], src_mask=named["mask"], src_key_padding_mask=named["src_key_padding_mask"])
 
 
 def decoder(call: Function, args: Args, kwargs: Kwargs) -> Tensor:
-    if _suits(args[0].layers, "tgt_is_causal"):
+    named = None if _suits(args[0].layers, "tgt_is_causal") else _old_arguments(call, args, kwargs)
+    if named is None:
         return call(*args, **kwargs)
-    named = _named(call, args, kwargs)
     return _run(args[0], named["tgt"], named["memory"], **{name: named[name] for name in _DECODER_MASKS})
 
 
 def encoder_layer(call: Function, args: Args, kwargs: Kwargs) -> Tensor:
     layer = args[0]
-    is_old = _has_an_old_block(layer) or (_lacks_options(layer) and (not layer.training or _encoder.way == "old"))
-    if not is_old or _encoder.way == "today's":
+    named = _old_arguments(call, args, kwargs) if _has_an_old_block(layer) else None
+    if named is None:
         return call(*args, **kwargs)
-    result = _evaluated(layer, call, args, kwargs)
-    if result is not None:
-        return result
-    named = _named(call, args, kwargs)
+    if _may_be_fused(layer):
+        try:
+            return _fused(call, args, kwargs)
+        except (TypeError, AttributeError):
+            # An error of the script's own comes again below.
+            if not is_compiling() and _trial.is_running:
+                raise
     attend = _block(layer, "_sa_block", named["src_mask"], named["src_key_padding_mask"])
     return _residuals(layer, named["src"], attend, layer._ff_block)
 
 
 def decoder_layer(call: Function, args: Args, kwargs: Kwargs) -> Tensor:
     layer = args[0]
-    if not _has_an_old_block(layer):
+    named = _old_arguments(call, args, kwargs) if _has_an_old_block(layer) else None
+    if named is None:
         return call(*args, **kwargs)
-    named = _named(call, args, kwargs)
     attend = _block(layer, "_sa_block", named["tgt_mask"], named["tgt_key_padding_mask"])
     recall = _block(layer, "_mha_block", named["memory"], named["memory_mask"], named["memory_key_padding_mask"])
     return _residuals(layer, named["tgt"], attend, recall, layer._ff_block)
 
 
-def _evaluated(layer: Any, call: Function, args: Args, kwargs: Kwargs) -> Tensor | None:
-    """Today's result, or None if it is refused. In evaluation, one fused kernel may stand in for the whole layer."""
-    if layer.training or not _inherits(layer, "forward"):
-        return None
-    try:
-        with _encoder.running("today's"):
-            result = call(*args, **kwargs)
-    except (TypeError, AttributeError):
-        # An error of the script's own comes again on the old way.
-        return None
-    if _has_an_old_block(layer) and not is_compiling():
+def _may_be_fused(layer: nn.Module) -> bool:
+    """In evaluation and with no hooks, one kernel may stand in for the layer. It calls no part, so nothing raises."""
+    has_hooks = any(each._forward_hooks or each._forward_pre_hooks for each in layer.modules())
+    return not (layer.training or has_hooks) and _inherits(layer, "forward")
+
+
+def _fused(call: Function, args: Args, kwargs: Kwargs) -> Tensor:
+    result = call(*args, **kwargs)
+    if not is_compiling():
         tell_once(
-            f"in evaluation, torch's fused kernel has skipped the script's own attention in {type(layer).__name__}. "
+            f"in evaluation, torch's fused kernel has skipped the script's own attention in {type(args[0]).__name__}. "
             "To run it, call torch.backends.mha.set_fastpath_enabled(False)."
         )
     return result
 
 
-def _named(call: Function, args: Args, kwargs: Kwargs) -> dict[str, Any]:
+def _old_arguments(call: Function, args: Args, kwargs: Kwargs) -> dict[str, Any] | None:
+    """The arguments by name, or None if the call says that it is causal, which an old part could not be told."""
     bound = inspect.signature(call).bind(*args, **kwargs)
     bound.apply_defaults()
-    return bound.arguments
+    named = bound.arguments
+    return None if any(named[name] for name in named if name.endswith("is_causal")) else named
 
 
 def _suits(layers: Any, keyword: str) -> bool:
-    """Whether today's stack can run these layers."""
-    return hasattr(getattr(layers[0], "self_attn", None), "batch_first") and all(
-        not _has_an_old_block(layer) if _inherits(layer, "forward") else _takes(layer.forward, keyword)
+    """Whether today's stack is the one to run these layers."""
+    has_attention = hasattr(getattr(layers[0], "self_attn", None), "batch_first")
+    return all(
+        _is_todays(layer) if _inherits(layer, "forward") else has_attention and _takes(layer.forward, keyword)
         for layer in layers
     )
 
 
-def _lacks_options(layer: nn.Module) -> bool:
-    """Whether the attention lacks what an encoder's layer reads of it in evaluation."""
-    attention = getattr(layer, "self_attn", None)
-    return getattr(attention, "batch_first", True) and not hasattr(attention, "_qkv_same_embed_dim")
+def _is_todays(layer: nn.Module) -> bool:
+    return _inherits(layer, "forward") and not _has_an_old_block(layer)
 
 
 def _inherits(layer: nn.Module, method: str) -> bool:
@@ -140,18 +144,19 @@ def _inherits(layer: nn.Module, method: str) -> bool:
     return own is not None and any(own is getattr(kind, method, None) for kind in _LAYERS)
 
 
-def _has_an_old_block(layer: Any) -> bool:
-    for block, (name, _, count) in _BLOCKS.items():
+def _has_an_old_block(layer: nn.Module) -> bool:
+    is_decoder = isinstance(layer, nn.TransformerDecoderLayer)
+    for block in _BLOCKS if is_decoder else ["_sa_block"]:
+        name, _, count = _BLOCKS[block]
         if _inherits(layer, block):
             attention = getattr(layer, name)
-            if type(attention) is not nn.MultiheadAttention and not _takes(attention.forward, "is_causal"):
-                return True
-        elif hasattr(layer, block):
+            is_told = type(attention) is nn.MultiheadAttention or _takes(attention.forward, "is_causal")
+        else:
+            # A decoder's layer passes `is_causal` by position, and an encoder's by name.
             method = getattr(layer, block)
-            # An encoder's layer passes `is_causal` by name, and a decoder's by position.
-            is_named = isinstance(layer, nn.TransformerEncoderLayer)
-            if not _takes(method, "is_causal") and (is_named or len(inspect.signature(method).parameters) == count - 1):
-                return True
+            is_told = _takes_so_many(method, count) if is_decoder else _takes(method, "is_causal")
+        if not is_told:
+            return True
     return False
 
 
@@ -161,6 +166,11 @@ def _takes(forward: Function, keyword: str) -> bool:
         return True
     parameters = inspect.signature(forward).parameters
     return keyword in parameters or any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+
+
+def _takes_so_many(method: Function, count: int) -> bool:
+    parameters = inspect.signature(method).parameters.values()
+    return len(parameters) >= count or any(each.kind is each.VAR_POSITIONAL for each in parameters)
 
 
 def _run(stack: Any, hidden: Tensor, *memory: Tensor, **masks: Tensor | None) -> Tensor:

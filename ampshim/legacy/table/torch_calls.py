@@ -79,7 +79,8 @@ ROWS = (
         "A float64 `attn_mask`, as from NumPy",
         (Wrap(_F, "multi_head_attention_forward", f"{_MASKS}:wide_attention_mask"),),
         errors=(r"got: input double, batch1: ", r"attn_mask\.dtype: double", r"invalid dtype for bias"),
-        advice="A float64 `key_padding_mask` still raises, since today it would not mask. Put `.bool()` on it.",
+        advice="A `key_padding_mask` of the floats 0 and 1 would not mask today, so it still raises. Put `.bool()` on "
+        "it. To tell costs a sync.",
         raised_at="multi_head_attention_forward",
     ),
     Entry(
@@ -144,7 +145,7 @@ ROWS = (
         "`scatter` of a tensor with no dimensions, as in `one_hot.scatter_(1, labels, torch.tensor(1.0))`",
         _ops("scatter scatter_", f"{_CHECKS}:scatter"),
         errors=(r"same number of dimensions as src tensor", r"Expected self\.dtype to be equal to src\.dtype"),
-        advice="Floats for an integer tensor still raise.",
+        advice="A float for an integer tensor still raises, and so does a number that the tensor cannot hold.",
         raised_at=r"scatter_?\(.*, *(?:src=)?[\w.()]+(?:tensor\([-\d.]+\)|\.(?:sum|max|min|mean)\(\))\)",
     ),
     Entry(
@@ -247,6 +248,7 @@ ROWS = (
             r"keyword argument '(?:tgt_)?is_causal'|_block\(\) takes \d positional arguments but",
             r"has no attribute '(?:self_attn|batch_first|_qkv_same_embed_dim|in_proj_bias)'",
         ),
+        advice="An attention that takes any keyword still needs `batch_first = False`, and gets its masks as floats.",
         raised_at=r"modules.transformer\.py",
     ),
     Entry(

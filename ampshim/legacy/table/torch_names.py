@@ -199,8 +199,7 @@ ROWS = (
     Entry(
         "stored-schedulers",
         "torch 1.2",
-        "A scheduler that an older torch pickled whole or that skips its base's `__init__`, and the old state of "
-        "`MultiStepLR` and `CyclicLR`",
+        "A scheduler that an older torch pickled whole, and the old state of `MultiStepLR` and `CyclicLR`",
         (
             Custom(_SCHEDULERS, f"{_STORED}:complete_when_unpickled"),
             Restore(f"{_SCHEDULERS}:ReduceLROnPlateau", "_cmp", _STORED),
@@ -214,6 +213,7 @@ ROWS = (
         ),
         raised_at=r"torch.optim.lr_scheduler\.py\S*, line \d+, in \S+\n(?: {4}.*\n)*\w+Error",
         advice="The milestones of torch 1.0, 1.2 and 1.3 are a list. Today's scheduler uses a milestone as an index "
-        "into it, and may get a wrong rate before it raises. That is cured too.",
+        "into it, and may get a wrong rate before it raises. That is cured too. A script's own scheduler still has "
+        "to call its base's `__init__`.",
     ),
 )

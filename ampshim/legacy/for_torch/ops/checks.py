@@ -77,6 +77,9 @@ def scatter(call: Function, args: Args, kwargs: Kwargs) -> Tensor:
         is_refused = index.dim() > 1 or index.numel() > 1 or source.dtype != target.dtype
         # An integer tensor may be one that `torch.full` once gave as floats, so a fraction is not cut off.
         if is_refused and torch.can_cast(source.dtype, target.dtype):
+            if source.dtype != target.dtype:
+                # `to` would let the number overflow. This raises, as `scatter` did.
+                torch.empty(2, dtype=target.dtype, device="cpu").fill_(source.item())
             args = converted(args, kwargs, 3, "src", lambda _: source.to(target).expand_as(index))
     return call(*args, **kwargs)
 

@@ -39,9 +39,11 @@ def attention_mask(call: Function, args: Args, kwargs: Kwargs) -> Tensor | None:
 
 def wide_attention_mask(call: Function, args: Args, kwargs: Kwargs) -> object:
     """The mask was added in place, so its own dtype did not matter."""
-    if _is(given(args, kwargs, 16, "attn_mask"), torch.float64):
-        dtype = given(args, kwargs, 0, "query").dtype
-        args = converted(args, kwargs, 16, "attn_mask", lambda mask: mask.to(dtype))
+    query, padding = given(args, kwargs, 0, "query"), given(args, kwargs, 14, "key_padding_mask")
+    if _is(given(args, kwargs, 16, "attn_mask"), torch.float64) and not _is(query, torch.float64):
+        is_added = isinstance(padding, Tensor) and padding.is_floating_point()
+        if not is_added or is_capturing() or not (padding == 1).any():
+            args = converted(args, kwargs, 16, "attn_mask", lambda mask: mask.to(query.dtype))
     return call(*args, **kwargs)
 
 
