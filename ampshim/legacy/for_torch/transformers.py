@@ -45,7 +45,8 @@ def new_encoder(call: Function, args: Args, kwargs: Kwargs) -> None:
         return call(*args, **kwargs)
     except AttributeError:
         layer = given(args, kwargs, 1, "encoder_layer")
-        if not isinstance(layer, nn.TransformerEncoderLayer) or _is_todays(layer):
+        is_todays = _inherits(layer, "forward") and not _has_an_old_block(layer)
+        if is_todays or not isinstance(layer, nn.TransformerEncoderLayer):
             raise
     # The stack looks into the attention of torch's own kind of layer, and of no other.
     call(*converted(args, kwargs, 1, "encoder_layer", nn.Sequential), **kwargs)
@@ -103,8 +104,9 @@ def decoder_layer(call: Function, args: Args, kwargs: Kwargs) -> Tensor:
 
 def _may_be_fused(layer: nn.Module) -> bool:
     """In evaluation and with no hooks, one kernel may stand in for the layer. It calls no part, so nothing raises."""
-    has_hooks = any(each._forward_hooks or each._forward_pre_hooks for each in layer.modules())
-    return not (layer.training or has_hooks) and _inherits(layer, "forward")
+    if layer.training or not _inherits(layer, "forward"):
+        return False
+    return not any(each._forward_hooks or each._forward_pre_hooks for each in layer.modules())
 
 
 def _fused(call: Function, args: Args, kwargs: Kwargs) -> Tensor:
@@ -129,13 +131,11 @@ def _suits(layers: Any, keyword: str) -> bool:
     """Whether today's stack is the one to run these layers."""
     has_attention = hasattr(getattr(layers[0], "self_attn", None), "batch_first")
     return all(
-        _is_todays(layer) if _inherits(layer, "forward") else has_attention and _takes(layer.forward, keyword)
+        not _has_an_old_block(layer)
+        if _inherits(layer, "forward")
+        else has_attention and _takes(layer.forward, keyword)
         for layer in layers
     )
-
-
-def _is_todays(layer: nn.Module) -> bool:
-    return _inherits(layer, "forward") and not _has_an_old_block(layer)
 
 
 def _inherits(layer: nn.Module, method: str) -> bool:

@@ -85,10 +85,11 @@ def loss(call: Function, args: Args, kwargs: Kwargs) -> Tensor:
 
 def _whole(value: Any, tensor: Tensor) -> Any:
     """A float as an integer, if the tensor can hold it. torch would wrap a larger integer around."""
-    limits = torch.iinfo(tensor.dtype)
     # torch cut off a fraction here too, which made `count *= 0.9` zero. That is better left an error.
-    is_whole = _is_float(value) and float(value).is_integer()
-    return int(value) if is_whole and limits.min <= int(value) <= limits.max else value
+    if not (_is_float(value) and float(value).is_integer()):
+        return value
+    limits = torch.iinfo(tensor.dtype)
+    return int(value) if limits.min <= int(value) <= limits.max else value
 
 
 def _is_float(value: object) -> bool:
