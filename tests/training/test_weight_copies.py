@@ -588,3 +588,53 @@ def test_ties_that_lose_nothing_are_not_named(amp):
     net[2].weight.data, net[3].weight.data = wide.chunk(2, 1)
     initialize(amp, "O2", net)
     assert net[0].weight.data_ptr() == net[1].weight.data_ptr()
+
+
+@needs_torch(2, 3)
+@pytest.mark.parametrize("record", ["snapshots"], indirect=True)
+def test_only_a_gpu_compares_element_by_element_when_nothing_was_written(amp, record):
+    from ampshim.diagnose.speed.counting import OpCounter
+
+    net, optimizer = warmed_up(amp)
+    with OpCounter(net.weight.device) as counter:
+        step(amp, net, optimizer)
+    compares = {"ne", "where"} & {op.function.overloadpacket.__name__ for op in counter.ops}
+    assert bool(compares) == (net.weight.device.type == "cuda") and not counter.syncs
+
+
+@pytest.mark.parametrize("place", [0, -1])
+@pytest.mark.parametrize("value", [0.5 + 2**-11, -0.5], ids=["lowest bit", "sign"])
+def test_a_late_write_of_one_bit_lasts(amp, place, value):
+    net, optimizer = initialize(amp, "O2", nn.Sequential(constant(width=3), constant(width=3)))
+    want = [0.5] * 18
+    for index in range(5):
+        if index == 3:
+            net[place].weight.data[place, place] = want[place] = value
+        optimizer.zero_grad()
+        back(amp, net(ones(2, 3)).sum() * 0, optimizer)
+        optimizer.step()
+    assert [number for layer in net for number in layer.weight.flatten().tolist()] == want
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_write_that_takes_back_another_optimizers_step_lasts(amp, order):
+    net = constant()
+    optimizers = [sgd(net.parameters()) for _ in range(2)]
+    amp.initialize(net, optimizers, opt_level="O2", loss_scale=8.0, verbosity=0)
+    for optimizer in optimizers * 3:
+        step(amp, net, optimizer, 0)
+    first, second = optimizers[::order]
+    back(amp, net(ones()).sum(), optimizers)
+    first.step()
+    net.weight.data.fill_(0.5)
+    second.step()
+    assert close(net.weight, 0.3, 1e-3)
+
+
+def test_an_optimizer_may_have_only_an_empty_weight(amp):
+    net = constant()
+    net.weight = nn.Parameter(torch.empty(0, 4))
+    net, optimizer = initialize(amp, "O2", net)
+    for _ in range(4):
+        step(amp, net, optimizer)
+    assert master(amp, optimizer).shape == (0, 4)

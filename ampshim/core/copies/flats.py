@@ -33,6 +33,8 @@ class Flat:
         self.signal = Signal(device, torch.uint8, 2) if IS_CHEAP else None
         self._written_row = self._missed_row = None
         self._passes = 0
+        # On a CPU an answer costs no sync, and the full comparison's kernels are slow. So there the bytes go first.
+        self._bytes = rows.view(torch.uint8).unbind() if IS_CHEAP and device.type == "cpu" and rows.numel() else None
         if self.signal is not None:
             # The rows say where a weight was written, and where a pass since the last signal has missed a write.
             # They are reduced as bytes, at which a CPU is some forty times as fast.
@@ -46,6 +48,21 @@ class Flat:
             copy_each(self.snapshot_views, [snapshot for snapshot in held if snapshot is not None])
             for master, view in zip(self.masters, self.snapshot_views):
                 master.snapshot = view
+
+    def _is_as_recorded(self, row: int, views: list[Tensor], tensors: list[Tensor]) -> bool:
+        """Whether the tensors are known to equal the snapshots. This spoils the row until the next `gather`."""
+        if self._bytes is None:
+            return False
+        self._claim_snapshots()
+        copy_each(views, tensors)
+        return not self._bytes[row].bitwise_xor_(self._bytes[0]).amax().tolist()
+
+    def may_have_missed(self) -> bool:
+        return not self._is_as_recorded(2, self.rounded_views, self.values)
+
+    def may_have_news(self) -> bool:
+        """Whether `take` may find a write, or have a miss to signal."""
+        return self._passes > 0 or not self._is_as_recorded(1, self.weight_views, self.params)
 
     def missed(self) -> Tensor:
         """Where a master has a write that the model lacks. The next signal tells of it too."""

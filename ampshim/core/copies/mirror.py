@@ -90,7 +90,8 @@ class Mirror:
         with bookkeeping(), _lock:
             self._arrange()
             looks = not self._has_missed_a_write and self._may_lag()
-            masks = [flat.missed() for flat in self._flats if looks or flat.signal is not None]
+            flats = [flat for flat in self._flats if (looks or flat.signal is not None) and flat.may_have_missed()]
+            masks = [flat.missed() for flat in flats]
             if looks and any_true(masks + [master.is_missed() for master in self._large]):
                 self._tell_of_miss()
             if self.audited or self._perturbations.watched:
@@ -131,9 +132,9 @@ class Mirror:
         moved = have_moved(sums, [before for _, before in recorded], if_not_finite=True)
         return [recorded[index][0] for index in moved]
 
-    def _gather(self) -> list[Master]:
+    def _gather(self, flats: list[Flat]) -> list[Master]:
         """Bring the flats' comparisons up to date. Returns the large weights that were written."""
-        for flat in self._flats:
+        for flat in flats:
             flat.gather()
         return self._written_large() if self._large else []
 
@@ -141,18 +142,18 @@ class Mirror:
         large = [has_moved(each.rounded(), each.sums) for each in self._large if each.sums is not None]
         return any_true([flat.lag() for flat in self._flats] + large)
 
-    def _look_for_writes(self, written: list[Master], *, is_suspected: bool) -> None:
+    def _look_for_writes(self, flats: list[Flat], written: list[Master], *, is_suspected: bool) -> None:
         """Find out whether the script writes to the masters. If so, sums cannot tell whose a change is."""
         gave_early, self._gave_early = self._gave_early, False
-        if gave_early and (written or any_true([flat.written() for flat in self._flats])):
+        if gave_early and (written or any_true([flat.written() for flat in flats])):
             warn_once(
                 "a weight was written just after a loop over amp.master_params had changed it, so it has both changes. "
                 "Write only to the model, or only to amp.master_params(optimizer)."
             )
         if is_suspected and not self._is_written_to:
             self._is_written_to = self._have_masters_moved()
-        flats = self._flats if self._is_written_to else []
-        _tell_of_conflicts([each.conflict() for each in flats] + [master.conflict() for master in written])
+        conflicts = [flat.conflict() for flat in flats] if self._is_written_to else []
+        _tell_of_conflicts(conflicts + [master.conflict() for master in written])
         for master in self._large if self._is_written_to else ():
             master.keep_snapshot()
 
@@ -162,10 +163,12 @@ class Mirror:
         with bookkeeping(), _lock:
             self._arrange()
             self._perturbations.clean_up()
-            written = self._gather()
+            # An audit looks at the masters too, so it gathers every flat.
+            flats = [flat for flat in self._flats if self.audited or flat.may_have_news()]
+            written = self._gather(flats)
             if not in_step:
-                self._look_for_writes(written, is_suspected=self.audited)
-            for flat in self._flats:
+                self._look_for_writes(flats, written, is_suspected=self.audited)
+            for flat in flats:
                 flat.take(signals=not in_step)
             for master in written:
                 master.take()
@@ -176,9 +179,9 @@ class Mirror:
         """Pass on what was written to the masters."""
         with bookkeeping(), _lock:
             self._arrange()
-            written = self._gather()
+            written = self._gather(self._flats)
             if not in_step:
-                self._look_for_writes(written, is_suspected=True)
+                self._look_for_writes(self._flats, written, is_suspected=True)
             if in_step or self._is_written_to or self._has_new_versions():
                 self._perturbations.forget()
             for flat in self._flats:
@@ -194,7 +197,7 @@ class Mirror:
         if self._is_bypassed:
             with bookkeeping(), _lock:
                 self._arrange()
-                self._gather()
+                self._gather(self._flats)
                 changes = self._have_masters_moved()
             self.give()
             self.handed_out, self._gave_early = True, changes
