@@ -414,7 +414,7 @@ def decay(weight):
 
 def prune_and_clamp(weight):
     weight[1].zero_()
-    weight.clamp_(max=0.75)
+    weight.copy_(weight.float().clamp(max=0.75))
 
 
 @pytest.mark.parametrize(("write", "first"), [(decay, 1), (prune_and_clamp, -1e4), (prune_and_clamp, -float("inf"))])
@@ -638,3 +638,33 @@ def test_an_optimizer_may_have_only_an_empty_weight(amp):
     for _ in range(4):
         step(amp, net, optimizer)
     assert master(amp, optimizer).shape == (0, 4)
+
+
+@needs_torch(2, 1)
+@pytest.mark.parametrize("record", ["snapshots"], indirect=True)
+def test_a_long_run_of_skipped_steps_does_not_hide_that_a_pass_missed_a_write(amp, record):
+    net, optimizer = initialize(amp, "O2", constant(), loss_scale="dynamic", min_loss_scale=1, max_loss_scale=8)
+    for _ in range(3):
+        step(amp, net, optimizer, 0)
+    with told("has run without"):
+        for shift in (1, -1, *[0] * 40):
+            through_groups(optimizer).data.add_(shift)
+            step(amp, net, optimizer, float("inf"))
+        step(amp, net, optimizer, 0)
+
+
+@needs_torch(2, 5)
+@builtin_only
+@pytest.mark.parametrize("record", ["snapshots"], indirect=True)
+def test_a_pass_can_be_rehearsed_with_fake_tensors(amp, record):
+    from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+
+    net, optimizer = initialize(amp, "O2", constant().cpu())
+    data = ones().cpu()
+    for _ in range(3):
+        back(amp, net(data).sum(), optimizer)
+        optimizer.step()
+        optimizer.zero_grad()
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        back(amp, net(data).sum(), optimizer)
+    assert isinstance(net.weight.grad, FakeTensor)

@@ -55,7 +55,9 @@ class Flat:
             return False
         self._claim_snapshots()
         copy_each(views, tensors)
-        return not self._bytes[row].bitwise_xor_(self._bytes[0]).amax().tolist()
+        change = self._bytes[row].bitwise_xor_(self._bytes[0]).amax()
+        # A dispatch mode may answer with a subclass that has no value, such as a fake tensor.
+        return type(change) is Tensor and not change.tolist()
 
     def may_have_missed(self) -> bool:
         return not self._is_as_recorded(2, self.rounded_views, self.values)

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..base.compat import TORCH, Mark, copy_each, subtract_each
 from .masters import Layout, Master, flat_buffer
 
-# The host may run this many steps ahead of the device before a number that it has not read is overwritten.
+# The host may run at least half this many steps ahead of the device before a number that it has not read is lost.
 _SLOTS = 32
 # Older torch has no batched copy, and relies on the audits alone.
 IS_CHEAP = TORCH >= (2, 1)
@@ -23,18 +23,23 @@ class Signal:
         self._width, pinned = width, device.type == "cuda"
         self._numbers = torch.zeros(_SLOTS * width, dtype=dtype, device="cpu", pin_memory=pinned)
         self._slots, self._posted = self._numbers.split(width), 0
+        self._heard, self._read_at = [False] * width, 0
 
     def post(self, numbers: Tensor) -> None:
+        # Steps that are skipped, or that only accumulate, post without reading.
+        if self._posted - self._read_at >= _SLOTS // 2:
+            self._heard = self.read()
         self._posted += 1
         self._slots[self._posted % _SLOTS].copy_(numbers, non_blocking=True)
 
     def read(self) -> list[bool]:
         """For each place in a post, whether a positive number has arrived there since the last call."""
-        numbers = self._numbers.tolist()
+        numbers, heard = self._numbers.tolist(), self._heard
+        self._heard, self._read_at = [False] * self._width, self._posted
         if not any(numbers):
-            return [False] * self._width
+            return heard
         self._numbers.zero_()
-        return [any(number > 0 for number in numbers[place :: self._width]) for place in range(self._width)]
+        return [was or any(number > 0 for number in numbers[place :: self._width]) for place, was in enumerate(heard)]
 
 
 class GradientRecord:
