@@ -72,9 +72,11 @@ def _supply_half_kernels(patches):
         ([getattr(torch, "_VF", torch)], "einsum", False),
         (functions, "batch_norm clamp_min clamp_min_ exp_ layer_norm relu sigmoid softmax tanh", True),
     ]
+    if TORCH < (1, 13):
+        table.append((functions, "where", False))
     if TORCH < (1, 5):
         table += [
-            (functions, "abs add clamp div eq equal mean mul ne neg norm pow sub sum where", False),
+            (functions, "abs add clamp div eq equal mean mul ne neg norm pow sub sum", False),
             (methods, "__add__ __eq__ __mul__ __ne__ __neg__ __rmul__ __sub__ __truediv__ add_ mul_", False),
         ]
     for owners, names, mixes in table:
