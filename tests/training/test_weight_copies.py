@@ -668,3 +668,26 @@ def test_a_pass_can_be_rehearsed_with_fake_tensors(amp, record):
     with FakeTensorMode(allow_non_fake_inputs=True):
         back(amp, net(data).sum(), optimizer)
     assert isinstance(net.weight.grad, FakeTensor)
+
+
+@needs_torch(2, 1)
+@pytest.mark.parametrize("record", ["snapshots"], indirect=True)
+@pytest.mark.parametrize("change", ["groups", "layout"])
+@pytest.mark.parametrize("is_stepped", [True, False])
+def test_a_change_of_the_weights_does_not_hide_that_a_pass_missed_a_write(amp, record, change, is_stepped):
+    net, optimizer = initialize(amp, "O2", constant(), loss_scale="dynamic", max_loss_scale=8)
+    for _ in range(3):
+        step(amp, net, optimizer, 0)
+    with told("has run without"):
+        through_groups(optimizer).data.add_(1)
+        optimizer.zero_grad()
+        back(amp, net(ones()).sum() * float("inf"), optimizer)
+        if is_stepped:
+            optimizer.step()
+        through_groups(optimizer).data.sub_(1)
+        if change == "groups":
+            optimizer.add_param_group({"params": [nn.Parameter(ones())]})
+        else:
+            net.weight.data = net.weight.data.t()
+        for _ in range(2):
+            step(amp, net, optimizer, 0)

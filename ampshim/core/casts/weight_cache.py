@@ -95,8 +95,8 @@ def clear() -> None:
         _refills.pop((key,), bool)()
     _casts.clear()
     _memory.clear()
-    while _held:
-        _let_go(_held.popitem()[1])
+    for held in list(_held):
+        _let_go(_held.pop(held, None))
     _last_uses.update(_uses)
     # A new level's weights may have the ids of an earlier one's.
     if current.level.patches.claim("counts of weights' uses") or len(_last_uses) > _MOST_ENTRIES:
@@ -212,8 +212,9 @@ def refill_later(weight: Tensor, dtype: torch.dtype) -> None:
 def cast_weight(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """Cast a parameter as apex does: all uses share one node, so their gradients are summed in 16 bits."""
     key, version = id(tensor), tensor._version
-    if key in _casts:
-        _, seen, copy = _casts[key]
+    found = _casts.get(key)
+    if found is not None:
+        _, seen, copy = found
         alike = copy.shape == tensor.shape and copy.device == tensor.device and copy.dtype is dtype
         if seen == version and alike and copy.requires_grad == tensor.requires_grad:
             _refills[key,] = fill = functools.partial(_fill_cast, copy.data, tensor.detach(), version)

@@ -76,6 +76,12 @@ class Flat:
             return _differs_from_both(*self._by_masters, self._missed_row)
         return self._missed_row.logical_or_(_differs_from_both(*self._by_masters, None))
 
+    def has_untold_miss(self) -> bool:
+        """The last word of a flat that is being replaced. It costs a sync, after which every signal has arrived."""
+        if self._missed_row is None or self.signal is None:
+            return False
+        return bool(self._missed_row.any()) or self.signal.read()[1]
+
     def gather(self) -> None:
         self._claim_snapshots()
         copy_each(self.weight_views, self.params)

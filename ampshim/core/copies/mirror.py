@@ -7,6 +7,7 @@ import threading
 from typing import Sequence
 
 from torch import Tensor
+from torch.nn import Module
 
 from ..base.compat import copy_each, is_capturing, never_compiled
 from ..base.messages import warn_once
@@ -48,14 +49,21 @@ class Mirror:
         self.handed_out = self.had_chance = False
         # The model's own forward has run since the last step. If it did not before that step, it is bypassed.
         self._has_run = self._is_bypassed = self._gave_early = False
+        # This thread is the one that last trained with the optimizer.
+        self.thread = threading.current_thread()
         _mirrors.add(self)
 
     def hold(self, masters: Sequence[Master]) -> None:
-        self.masters, self._layouts, self._flats, self._large = masters, [], [], []
-        self._perturbations = Perturbations()
-        # A snapshot that is made later could not tell a write to the weight from one to its master.
-        with bookkeeping():
+        with bookkeeping(), _lock:
+            self._drop_flats()
+            self.masters, self._large, self._perturbations = masters, [], Perturbations()
+            # A snapshot that is made later could not tell a write to the weight from one to its master.
             self._arrange()
+
+    def _drop_flats(self) -> None:
+        if any(flat.has_untold_miss() for flat in self._flats):
+            self._tell_of_miss()
+        self._layouts, self._flats = [], []
 
     def _has_new_versions(self) -> bool:
         return list(map(_version, self.masters)) != list(map(_given_version, self.masters))
@@ -114,6 +122,7 @@ class Mirror:
         layouts = [master.layout for master in self.masters]
         if layouts == self._layouts:
             return
+        self._drop_flats()
         kinds: dict[object, list[Master]] = {}
         all_flat = sum(layout.length for layout in layouts) <= _MOST_FLAT
         for master in self.masters:
@@ -240,11 +249,19 @@ class Mirror:
             self._tell_of_miss()
         return any(moved for moved, _ in heard)
 
-    def before_forward(self, mode_changed: bool) -> None:
+    def _is_apart_from(self, model: Module) -> bool:
+        """Whether these are another thread's weights, which the model does not run. That thread may be writing them."""
+        if self.thread is threading.current_thread():
+            return False
+        # DataParallel's replicas list no weights.
+        own = set(map(id, model.parameters()))
+        return bool(own) and own.isdisjoint([id(master.param) for master in self.masters])
+
+    def before_forward(self, model: Module, mode_changed: bool) -> None:
         self._has_run = True
-        if mode_changed or self._is_written_to or self._may_lag():
+        if (mode_changed or self._is_written_to or self._may_lag()) and not self._is_apart_from(model):
             self.give()
-        if self.audited or self._perturbations.watched:
+        if (self.audited or self._perturbations.watched) and not self._is_apart_from(model):
             self._look(is_forward=True)
 
 
@@ -256,8 +273,8 @@ def _tell_of_conflicts(masks: list[Tensor]) -> None:
         )
 
 
-def before_forward(*, mode_changed: bool) -> None:
+def before_forward(model: Module, *, mode_changed: bool) -> None:
     """A model is about to run. Scripts swap averaged weights in and out when they switch it to eval() and back."""
     for mirror in _mirrors.alive():
         if mirror.masters and not is_capturing():
-            mirror.before_forward(mode_changed)
+            mirror.before_forward(model, mode_changed)

@@ -41,10 +41,19 @@ def _clip(call: Function, parameters: Tensor | Iterable[Tensor], *args: Any, **k
 def _total_norm(call: Function, tensors: Tensor | Iterable[Tensor], *args: Any, **kwargs: Any) -> Any:
     if is_compiling() or not by_weight:
         return call(tensors, *args, **kwargs)
-    known = [tensor for cycle in all_cycles() for tensor in cycle.weights.in_model() + cycle.weights.updated()]
-    owner_of, given = {id(tensor.grad): tensor for tensor in known}, _listed(tensors)
+    given = _listed(tensors)
+    owner_of = _owners_of(given)
     owners = [owner_of[id(grad)] if id(grad) in owner_of else _holder_of(grad) for grad in given]
     return call([each.grad for each in _true(owners) if each.grad is not None], *args, **kwargs)
+
+
+def _owners_of(grads: list[Tensor]) -> dict[int, Tensor]:
+    """Weights, by their gradients' ids. Those of other threads are looked at only if these gradients may be theirs."""
+    owner_of: dict[int, Tensor] = {}
+    for cycle in sorted(all_cycles(), key=lambda each: not each.is_on_this_thread):
+        if cycle.is_on_this_thread or not all(id(grad) in owner_of for grad in grads):
+            owner_of.update({id(tensor.grad): tensor for tensor in cycle.weights.in_model() + cycle.weights.updated()})
+    return owner_of
 
 
 def _holder_of(grad: Tensor) -> Any:

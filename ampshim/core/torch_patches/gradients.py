@@ -31,6 +31,7 @@ def backward(call: Function, _: None, args: Args, kwargs: Kwargs) -> object:
             return _counted(call, args, kwargs)
     if TORCH < (2, 3):
         weight_cache.refill()
+    cycles = [cycle for cycle in cycles if cycle.is_on_this_thread]
     for cycle in cycles:
         if cycle.auditor.strays:
             cycle.auditor.forget_zeroed_strays()
@@ -81,6 +82,7 @@ def _before_any_step(optimizer: Optimizer, args: Args, kwargs: Kwargs) -> None:
         if _unattached:
             _unattached.pop(optimizer, None)
     elif optimizer in _unattached:
+        _unattached[optimizer].claim()
         # amp does not see this optimizer's zero_grad.
         _unattached[optimizer].auditor.forget_zeroed_strays(unless_as_left=True)
         _unattached[optimizer].auditor.before_step()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import threading
 from typing import Sequence
 
 from torch import Tensor
@@ -71,6 +72,15 @@ class Cycle:
         self.scaled_losses: list[Tensor] = []
         _cycles.add(self)
 
+    def claim(self) -> None:
+        """The calling thread trains with this optimizer now."""
+        self.weights.mirror.thread = threading.current_thread()
+
+    @property
+    def is_on_this_thread(self) -> bool:
+        """Only then may its gradients be read unasked. Python crashes on a `.grad` that is just being set to None."""
+        return self.weights.mirror.thread is threading.current_thread()
+
     @property
     def has_scale(self) -> bool:
         """Whether the last pass had a scale other than 1."""
@@ -107,6 +117,7 @@ class Cycle:
         if len(_cycles.references) > 1:
             Cycle._unscale_shared(group)
         for cycle, direct, masters in shares:
+            cycle.claim()
             if cycle._flag is not None:
                 cycle.read_flag()
             # Where no gradient is left, none can hide an overflow.

@@ -108,6 +108,7 @@ def _to_model(cycle: Cycle, _: Function) -> None:
 
 
 def _zero_grad(cycle: Cycle, original: Function, *args: Any, **kwargs: Any) -> Any:
+    cycle.claim()
     weights = cycle.weights
     if weights.listed is None:
         weights.refresh()

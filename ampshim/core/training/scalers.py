@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import math
+import threading
 import warnings
 from types import SimpleNamespace
 from typing import Any, Mapping, NamedTuple
@@ -22,6 +23,8 @@ LOWEST_SCALE = 2.0**-14
 _POLL_EVERY = 100
 # apex's `update_scale` asks nothing else of its flag.
 _CLEAR_FLAG = SimpleNamespace(item=lambda: 0)
+# A verdict passes through an attribute of the scale, which the losses of several threads may share.
+_lock = threading.RLock()
 
 
 class Scaler(Protocol):
@@ -47,9 +50,11 @@ class HostScaler(NamedTuple):
         return OverflowCheck() if self.source.dynamic else None
 
     def update(self, check: OverflowCheck | None, loss: Tensor | None) -> bool:
-        self.source.clear_overflow_state()
-        self.source._has_overflow = overflowed = check is not None and check.found()
-        skip = _update_scale(self.source)
+        overflowed = check is not None and check.found()
+        with _lock:
+            self.source.clear_overflow_state()
+            self.source._has_overflow = overflowed
+            skip = _update_scale(self.source)
         for observer in installation.on_verdict:
             observer(loss, self.source, overflowed)
         return skip

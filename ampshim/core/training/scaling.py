@@ -101,7 +101,8 @@ def _block(
         scaler = host if Cycle.sharing(cycles, others) else host.moved_to(loss.device)
     scale = scaler.scale()
     Cycle.open(cycles, host, scale, delayed=delay_unscale)
-    onlookers = [_Onlooker(cycle) for cycle in others if isinstance(scale, Tensor) or scale != 1]
+    is_scaled = isinstance(scale, Tensor) or scale != 1
+    onlookers = [_Onlooker(cycle) for cycle in others if is_scaled and cycle.is_on_this_thread]
     try:
         try:
             yield scaled_for(cycles, loss, scale)
@@ -137,7 +138,8 @@ class _Onlooker:
         self.marks = auditing.marks_of(self.params)
 
     def note_strays(self, group: list[Cycle], scaler: HostScaler) -> None:
-        cycle, changed = self.cycle, auditing.changed_since(self.params, self.marks)
+        cycle = self.cycle
+        changed = auditing.changed_since(self.params, self.marks) if cycle.is_on_this_thread else []
         # A block of its own, inside or around this one, unscales what this pass has added.
         if not changed or cycle.passes != self.passes or cycle.phase in SCALED_PHASES:
             return

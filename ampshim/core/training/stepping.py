@@ -46,6 +46,7 @@ class _Skipped(Exception):
 
 
 def step(cycle: Cycle, original: Function, *args: Any, **kwargs: Any) -> Any:
+    cycle.claim()
     weights = cycle.weights
     # A wrapper's step calls that of the optimizer inside it, and the work is done once, for the wrapper.
     if cycle.stepping:

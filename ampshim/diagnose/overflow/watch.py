@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import threading
 from dataclasses import dataclass
 from typing import Iterable
 
@@ -27,6 +28,7 @@ class _Call:
     kind: str
     largest_input: float
     module: Module
+    thread: int
     bad_output: bool = False
     # Gradients are numbered as they are seen. These are the numbers of the first one that was not finite at the
     # module's output, and of the first such one at its inputs.
@@ -76,7 +78,7 @@ class Watch:
             return call(*args, **kwargs)
         inputs = tensors_in((args, kwargs))
         largest = _largest(inputs)
-        record = _Call(self.names[id(module)], type(module).__name__, largest, module)
+        record = _Call(self.names[id(module)], type(module).__name__, largest, module, threading.get_ident())
         # An attention mask holds infinities on purpose, so a batch is bad only if its first input holds one, or if
         # any input holds a NaN.
         if self._depth == 0 and not self.calls and (math.isnan(largest) or not math.isfinite(_largest(inputs[:1]))):
@@ -156,7 +158,8 @@ class Watch:
             if outer is not None:
                 return f"In the backward pass, the first gradient that is not finite comes from {outer}.", outer
             return f"In the backward pass, the gradient from the loss is not finite when it reaches {first}.", first
-        for call in reversed(self.calls):
+        # Another thread may be freeing its own models' gradients.
+        for call in [each for each in reversed(self.calls) if each.thread == threading.get_ident()]:
             if not math.isfinite(_largest(p.grad for p in call.module.parameters(recurse=False) if p.grad is not None)):
                 return f"In the backward pass, the first weight gradient that is not finite is in {call}.", call
         return "No module shows it: it starts in the loss, or in code that is compiled or scripted.", None
