@@ -82,7 +82,7 @@ class CastForward:
                 saved_copies.before_forward()
             was_training, self.was_training = self.was_training, module.training
             if inputs in NARROW:
-                mirror.before_forward(module, mode_changed=was_training is not module.training)
+                mirror.before_forward(mode_changed=was_training is not module.training)
             for observer in installation.on_eval if was_training and not module.training else ():
                 observer()
             if thread.region is Region.FP32 and inputs is not None:

@@ -1,6 +1,7 @@
 """Threads that each train a model of their own. The tests fix the order in which they run."""
 
 import contextlib
+import copy
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,7 +9,9 @@ import pytest
 import torch
 from torch import nn
 
-from ..support.kit import back, close, constant, levels, ones, scale, sgd, step, told, unwarned
+from ampshim.core.copies.flats import Flat
+
+from ..support.kit import back, close, constant, initialize, levels, needs_torch, ones, scale, sgd, step, told, unwarned
 
 pytestmark = unwarned
 SCALED = levels("O1", "O2")
@@ -21,9 +24,9 @@ def elsewhere():
         yield lambda *call: pool.submit(*call).result(60)
 
 
-def two_models(amp, level, **options):
+def two_models(amp, level, make=sgd, **options):
     nets = [constant(), constant()]
-    optimizers = [sgd(net.parameters()) for net in nets]
+    optimizers = [make(net.parameters()) for net in nets]
     amp.initialize(nets, optimizers, opt_level=level, max_loss_scale=8.0, verbosity=0, **options)
     return zip(nets, optimizers)
 
@@ -94,12 +97,49 @@ def test_a_pass_on_another_thread_is_not_taken_for_a_part_of_this_one(amp, level
 
 
 @SCALED
-def test_a_left_out_optimizer_is_told_of_on_the_thread_that_took_it_over(amp, level, elsewhere):
+@pytest.mark.parametrize("is_taken_over", [True, False])
+def test_a_left_out_optimizer_is_told_of_and_kept_from_overflows_on_any_thread(amp, level, elsewhere, is_taken_over):
     (net, optimizer), (other, theirs) = two_models(amp, level)
-    elsewhere(theirs.zero_grad)
-    elsewhere(lambda: back(amp, total(net) + total(other), optimizer))
+    if is_taken_over:
+        elsewhere(theirs.zero_grad)
+    elsewhere(lambda: back(amp, (total(net) + total(other)) * float("inf"), optimizer))
     with told("no amp.scale_loss for this optimizer"):
         elsewhere(theirs.step)
+    assert close(other.weight, 0.5)
+
+
+@SCALED
+def test_a_plain_pass_on_another_thread_may_replace_what_a_scaled_one_left(amp, level, elsewhere):
+    (net, optimizer), (other, theirs) = two_models(amp, level)
+    back(amp, total(net) + total(other), optimizer)
+    optimizer.step()
+    elsewhere(lambda: (other.zero_grad(), total(other).backward(), theirs.step()))
+    assert close(other.weight, 0.3, 1e-3)
+
+
+@SCALED
+def test_a_plain_pass_into_scaled_gradients_is_told_of_on_any_thread(amp, level, elsewhere):
+    (net, optimizer), _ = two_models(amp, level)
+    back(amp, total(net), optimizer, delay_unscale=True)
+    with told("a loss that is not scaled"):
+        elsewhere(lambda: total(net).backward())
+
+
+def test_a_clip_of_weights_that_amp_does_not_know_reads_no_other_gradients(amp, elsewhere, monkeypatch):
+    (other, theirs), _ = two_models(amp, "O2")
+    elsewhere(step, amp, other, theirs)
+    net = constant()
+    total(net).backward()
+    with readers_of_gradient(other.weight, monkeypatch) as readers:
+        norm = nn.utils.clip_grad_norm_(net.parameters(), 100)
+    assert not readers and close(torch.as_tensor(norm), 8)
+
+
+@SCALED
+def test_an_optimizers_attributes_can_be_copied(amp, level):
+    (net, optimizer), _ = two_models(amp, level)
+    step(amp, net, optimizer)
+    assert close(copy.deepcopy(vars(optimizer))["param_groups"][0]["params"][0], 0.3, 1e-3)
 
 
 @SCALED
@@ -112,8 +152,13 @@ def test_gradients_may_be_clipped_on_another_thread_than_made_them(amp, level, e
 
 
 @SCALED
-def test_a_clean_pass_on_another_thread_does_not_hide_an_overflow(amp, level, monkeypatch):
-    (net, optimizer), (other, theirs) = two_models(amp, level)
+@pytest.mark.parametrize(
+    "options", [{}, pytest.param({"fused": True}, marks=needs_torch(2, 4))], ids=["plain", "fused"]
+)
+def test_a_clean_pass_on_another_thread_does_not_hide_an_overflow(amp, level, monkeypatch, options):
+    (net, optimizer), (other, theirs) = two_models(amp, level, lambda params: torch.optim.SGD(params, 0.1, **options))
+    step(amp, other, theirs, 0)
+    theirs.zero_grad()
     scaler, loss = amp._amp_state.loss_scalers[0], total(other)
     update, clean = scaler.update_scale, threading.Thread(target=back, args=(amp, loss, theirs))
 
@@ -130,13 +175,37 @@ def test_a_clean_pass_on_another_thread_does_not_hide_an_overflow(amp, level, mo
     assert close(net.weight, 0.5) and close(other.weight, 0.3, 1e-3) and scale(amp) == 4
 
 
-def test_a_forward_pass_writes_to_another_threads_weights_only_if_it_runs_them(amp, elsewhere):
+def test_any_threads_forward_pass_brings_a_write_to_the_masters_to_the_model(amp, elsewhere):
     (net, _), (other, theirs) = two_models(amp, "O2")
-    elsewhere(step, amp, other, theirs, 0)
-    elsewhere(lambda: [master.data.fill_(1) for master in amp.master_params(theirs)])
-    net.eval()(ones())
-    assert close(other.weight, 0.5)
-    assert close(other(ones()), 4)
+    for master in amp.master_params(theirs):
+        master.data.fill_(1)
+    elsewhere(net, ones())
+    assert close(other.weight, 1)
+
+
+def test_a_forward_pass_writes_nothing_else_to_another_threads_weights(amp, elsewhere, monkeypatch):
+    """That thread may be writing to them itself."""
+    (net, _), (other, theirs) = two_models(amp, "O2")
+    step(amp, other, theirs, 0)
+    writers, give = [], Flat.give
+    monkeypatch.setattr(Flat, "give", lambda flat: (writers.append(threading.current_thread()), give(flat)))
+    elsewhere(net.eval(), ones())
+    other.eval()(ones())
+    assert set(writers) == {threading.current_thread()}
+
+
+def test_a_forward_pass_leaves_another_threads_step_unfinished(amp, elsewhere):
+    seen = []
+
+    class InTwoParts(torch.optim.SGD):
+        def step(self):
+            super().step()
+            seen.append(elsewhere(net, ones()))
+            super().step()
+
+    net, optimizer = initialize(amp, "O2", constant(), lambda params: InTwoParts(params, lr=0.1))
+    step(amp, net, optimizer)
+    assert close(seen[0], 2) and close(net.weight, 0.1, 1e-3)
 
 
 @SCALED
@@ -146,7 +215,7 @@ def test_the_report_of_an_overflow_reads_only_its_own_threads_gradients(amp, lev
     with readers_of_gradient(other.weight, monkeypatch) as readers:
         for _ in range(7):
             optimizer.zero_grad()
-            loss = total(net)
+            loss = elsewhere(total, net)
             elsewhere(lambda: (theirs.zero_grad(), back(amp, total(other), theirs, loss_id=1)))
             back(amp, loss, optimizer)
             optimizer.step()

@@ -667,7 +667,8 @@ def test_a_pass_can_be_rehearsed_with_fake_tensors(amp, record):
         optimizer.zero_grad()
     with FakeTensorMode(allow_non_fake_inputs=True):
         back(amp, net(data).sum(), optimizer)
-    assert isinstance(net.weight.grad, FakeTensor)
+        optimizer.add_param_group({"params": [nn.Parameter(ones().cpu())]})
+    assert isinstance(net.weight.grad, FakeTensor) and len(optimizer.param_groups) == 2
 
 
 @needs_torch(2, 1)

@@ -104,8 +104,13 @@ class AutogradThreads:
                     attributes["region"] = region
 
 
+_thread_numbers = itertools.count()
+
+
 class Thread(threading.local):
     def __init__(self) -> None:
+        # Unlike a thread's ident, this is never given to a later one.
+        self.number = next(_thread_numbers)
         self.region = Region.NORMAL
         self.rescue: Rescue | None = None
         # These are the stretches in force, from the outermost, each with the context manager that it has entered.
@@ -114,6 +119,8 @@ class Thread(threading.local):
         self.in_callback = False
         # The thread is compiling or running a model for `compile=True`.
         self.in_compiled_call = False
+        # The thread is inside one of torch's clip functions, which has been given the true gradients.
+        self.in_clip = False
         # This event loop has a check pending, of whether a task has paused inside a region.
         self.checking_loop: object = None
         if TORCH < (2, 3) and isinstance(threading.current_thread(), threading._DummyThread):

@@ -80,7 +80,8 @@ class Flat:
         """The last word of a flat that is being replaced. It costs a sync, after which every signal has arrived."""
         if self._missed_row is None or self.signal is None:
             return False
-        return bool(self._missed_row.any()) or self.signal.read()[1]
+        missed = self._missed_row.any()
+        return type(missed) is Tensor and (bool(missed) or self.signal.read()[1])
 
     def gather(self) -> None:
         self._claim_snapshots()

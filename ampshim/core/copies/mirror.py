@@ -7,10 +7,10 @@ import threading
 from typing import Sequence
 
 from torch import Tensor
-from torch.nn import Module
 
 from ..base.compat import copy_each, is_capturing, never_compiled
 from ..base.messages import warn_once
+from ..base.state import thread
 from ..base.weak import WeakList
 from .flats import Flat
 from .masters import Layout, Master
@@ -49,8 +49,8 @@ class Mirror:
         self.handed_out = self.had_chance = False
         # The model's own forward has run since the last step. If it did not before that step, it is bypassed.
         self._has_run = self._is_bypassed = self._gave_early = False
-        # This thread is the one that last trained with the optimizer.
-        self.thread = threading.current_thread()
+        # This thread last trained with the optimizer, and may be inside its step.
+        self.thread, self.is_in_step = thread.number, False
         _mirrors.add(self)
 
     def hold(self, masters: Sequence[Master]) -> None:
@@ -200,14 +200,25 @@ class Mirror:
             self._overwrite([master for master in self._large if master not in written])
             self._note_given(had_chance=False)
 
+    def _would_give(self) -> bool:
+        with bookkeeping(), _lock:
+            self._arrange()
+            self._gather(self._flats)
+            return self._have_masters_moved()
+
+    @never_compiled
+    def _give_as_guest(self) -> None:
+        """The optimizer's own thread may be writing to the weights now, so they are touched only if they must be."""
+        with _lock:
+            # The step is asked about last. One that has moved the masters cannot end without the lock.
+            if self._would_give() and not self.is_in_step:
+                self.give()
+
     @never_compiled
     def give_if_bypassed(self) -> None:
         """Any other model waits for its forward, since the script may yet make the same change to the weights."""
         if self._is_bypassed:
-            with bookkeeping(), _lock:
-                self._arrange()
-                self._gather(self._flats)
-                changes = self._have_masters_moved()
+            changes = self._would_give()
             self.give()
             self.handed_out, self._gave_early = True, changes
 
@@ -249,19 +260,14 @@ class Mirror:
             self._tell_of_miss()
         return any(moved for moved, _ in heard)
 
-    def _is_apart_from(self, model: Module) -> bool:
-        """Whether these are another thread's weights, which the model does not run. That thread may be writing them."""
-        if self.thread is threading.current_thread():
-            return False
-        # DataParallel's replicas list no weights.
-        own = set(map(id, model.parameters()))
-        return bool(own) and own.isdisjoint([id(master.param) for master in self.masters])
-
-    def before_forward(self, model: Module, mode_changed: bool) -> None:
+    def before_forward(self, mode_changed: bool) -> None:
         self._has_run = True
-        if (mode_changed or self._is_written_to or self._may_lag()) and not self._is_apart_from(model):
-            self.give()
-        if (self.audited or self._perturbations.watched) and not self._is_apart_from(model):
+        if mode_changed or self._is_written_to or self._may_lag():
+            if self.thread == thread.number:
+                self.give()
+            else:
+                self._give_as_guest()
+        if self.audited or self._perturbations.watched:
             self._look(is_forward=True)
 
 
@@ -273,8 +279,8 @@ def _tell_of_conflicts(masks: list[Tensor]) -> None:
         )
 
 
-def before_forward(model: Module, *, mode_changed: bool) -> None:
+def before_forward(*, mode_changed: bool) -> None:
     """A model is about to run. Scripts swap averaged weights in and out when they switch it to eval() and back."""
     for mirror in _mirrors.alive():
         if mirror.masters and not is_capturing():
-            mirror.before_forward(model, mode_changed)
+            mirror.before_forward(mode_changed)

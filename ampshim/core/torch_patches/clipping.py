@@ -13,6 +13,7 @@ from ...patching import Function, Patches
 from ..base.compat import is_as_marked, is_compiling
 from ..base.messages import warn_once
 from ..base.protocols import Scale
+from ..base.state import thread
 from ..copies.masters import by_weight, find
 from ..training.cycle import SCALED_PHASES, Phase, all_cycles
 
@@ -21,10 +22,9 @@ def patch_clips(patches: Patches) -> None:
     """The bodies are replaced, since scripts import these functions by name."""
     utils: Any = torch.nn.utils
     # From torch 2.6 on, clip_grad_norm_ is made of two functions that are public themselves.
-    for function in (getattr(utils, "clip_grads_with_norm_", utils.clip_grad_norm_), utils.clip_grad_value_):
-        patches.wrap_body(inspect.unwrap(function), _clip)
-    if hasattr(utils, "get_total_norm"):
-        patches.wrap_body(inspect.unwrap(utils.get_total_norm), _total_norm)
+    for name in ("clip_grad_norm_", "clip_grad_value_", "clip_grads_with_norm_", "get_total_norm"):
+        if hasattr(utils, name):
+            patches.wrap_body(inspect.unwrap(getattr(utils, name)), _total_norm if name == "get_total_norm" else _clip)
 
 
 def _listed(tensors: Tensor | Iterable[Tensor]) -> list[Tensor]:
@@ -32,14 +32,18 @@ def _listed(tensors: Tensor | Iterable[Tensor]) -> list[Tensor]:
 
 
 def _clip(call: Function, parameters: Tensor | Iterable[Tensor], *args: Any, **kwargs: Any) -> Any:
-    if is_compiling():
+    if is_compiling() or thread.in_clip:
         return call(parameters, *args, **kwargs)
-    given = _listed(parameters)
-    return call(_true(given), *args, **kwargs)
+    true, thread.in_clip = _true(_listed(parameters)), True
+    try:
+        # torch warns of a generator that is empty.
+        return call(true or parameters, *args, **kwargs)
+    finally:
+        thread.in_clip = False
 
 
 def _total_norm(call: Function, tensors: Tensor | Iterable[Tensor], *args: Any, **kwargs: Any) -> Any:
-    if is_compiling() or not by_weight:
+    if is_compiling() or thread.in_clip or not by_weight:
         return call(tensors, *args, **kwargs)
     given = _listed(tensors)
     owner_of = _owners_of(given)

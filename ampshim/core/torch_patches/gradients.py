@@ -31,7 +31,7 @@ def backward(call: Function, _: None, args: Args, kwargs: Kwargs) -> object:
             return _counted(call, args, kwargs)
     if TORCH < (2, 3):
         weight_cache.refill()
-    cycles = [cycle for cycle in cycles if cycle.is_on_this_thread]
+    cycles = Cycle.in_reach([cycle for cycle in cycles if cycle.auditor.strays or cycle.is_scaled], roots)
     for cycle in cycles:
         if cycle.auditor.strays:
             cycle.auditor.forget_zeroed_strays()

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Sequence
+from typing import Any, Sequence
 
 from torch import Tensor
 
 from ..base.compat import Mark, is_as_marked, mark, never_compiled
+from ..base.containers import tensors_in
 from ..base.messages import warn_once
 from ..copies.masters import Master
 from ..copies.records import any_true, bookkeeping, column_sums, has_moved
@@ -125,6 +126,20 @@ class Auditor:
 def _any_nonzero(grads: Sequence[Tensor]) -> bool:
     with bookkeeping():
         return any_true([(grad._values() if grad.is_sparse else grad) != 0 for grad in grads])
+
+
+def leaves_of(losses: object) -> set[int]:
+    """The ids of the weights that a pass from these losses reaches. A reentrant checkpoint hides those inside it."""
+    roots, seen = tensors_in(losses), {None}
+    nodes: list[Any] = [root.grad_fn for root in roots]
+    leaves = {id(root) for root in roots}
+    while nodes:
+        node = nodes.pop()
+        if node not in seen:
+            seen.add(node)
+            nodes += [before for before, _ in node.next_functions]
+            leaves.update([id(node.variable)] if hasattr(node, "variable") else ())
+    return leaves
 
 
 def marks_of(params: Sequence[Tensor]) -> list[Mark | None]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import enum
-import threading
 from typing import Sequence
 
 from torch import Tensor
@@ -11,6 +10,7 @@ from torch import Tensor
 from ..base.compat import untracked
 from ..base.messages import warn_once
 from ..base.protocols import Scale
+from ..base.state import thread
 from ..base.weak import WeakList
 from ..copies.masters import Master
 from . import accumulation, auditing, ranks
@@ -54,8 +54,6 @@ class Cycle:
     def __init__(self, weights: Weights) -> None:
         self.weights, self.auditor = weights, auditing.Auditor()
         self.phase, self.verdict = Phase.EMPTY, Verdict.CLEAN
-        # A closure runs whole passes inside a step, so being in a step is independent of the phase.
-        self.stepping = False
         # The last step that ran had exactly one pass. This many passes had come before it ended.
         self.took_one_pass, self._passes_at_step = False, 0
         # These are the scale and the scaler of the last pass, and the scaler of the last pass that overflowed.
@@ -74,12 +72,28 @@ class Cycle:
 
     def claim(self) -> None:
         """The calling thread trains with this optimizer now."""
-        self.weights.mirror.thread = threading.current_thread()
+        self.weights.mirror.thread = thread.number
 
     @property
     def is_on_this_thread(self) -> bool:
-        """Only then may its gradients be read unasked. Python crashes on a `.grad` that is just being set to None."""
-        return self.weights.mirror.thread is threading.current_thread()
+        return self.weights.mirror.thread == thread.number
+
+    @staticmethod
+    def in_reach(cycles: Sequence[Cycle], losses: object) -> list[Cycle]:
+        """Those whose gradients a pass may read: this thread's, and any other's that the pass writes anyway.
+
+        Python crashes if one thread reads a `.grad` while another sets it to None.
+        """
+        others = [cycle for cycle in cycles if not cycle.is_on_this_thread]
+        leaves = auditing.leaves_of(losses) if others else set()
+        return [
+            each for each in cycles if each not in others or not leaves.isdisjoint(map(id, each.weights.in_model()))
+        ]
+
+    @property
+    def stepping(self) -> bool:
+        """A closure runs whole passes inside a step, so being in a step is independent of the phase."""
+        return self.weights.mirror.is_in_step
 
     @property
     def has_scale(self) -> bool:
@@ -249,13 +263,13 @@ class Cycle:
 
     def enter_step(self) -> Tensor | None:
         """Returns the flag, if the verdict is on the device. From here on, that is the optimizer's business."""
-        flag, self._flag, self.stepping = self._flag, None, True
+        flag, self._flag, self.weights.mirror.is_in_step = self._flag, None, True
         if flag is not None:
             self.verdict = Verdict.CLEAN
         return flag
 
     def leave_step(self) -> None:
-        self.stepping = False
+        self.weights.mirror.is_in_step = False
 
     def use_up(self, *, skipped: bool) -> None:
         """A step has run or been skipped. Either uses up the masters' gradients, as in apex."""

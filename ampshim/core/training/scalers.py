@@ -141,26 +141,29 @@ class MovableScale:
 
     def scaler_on(self, device: torch.device, host: HostScaler) -> DeviceScaler | None:
         """Move the scale to the device, if the last pass was clean."""
-        if self.on_device is None:
-            if self.dynamic and 0 < self._unskipped < self._scale_seq_len:
-                self.on_device = DeviceScaler(self, host, device)
-        elif self.on_device.passes >= _POLL_EVERY or self.on_device.value.device != device:
-            # The scale stays on the host for one pass at least, so that a lasting overflow is seen and explained.
-            self.on_host()
-        return self.on_device
+        with _lock:
+            if self.on_device is None:
+                if self.dynamic and 0 < self._unskipped < self._scale_seq_len:
+                    self.on_device = DeviceScaler(self, host, device)
+            elif self.on_device.passes >= _POLL_EVERY or self.on_device.value.device != device:
+                # The scale stays on the host for one pass at least, so that a lasting overflow is seen and explained.
+                self.on_host()
+            return self.on_device
 
     def on_host(self) -> State:
         """Read the scale back, if it is on the device. Returns this object's attributes."""
         attributes = vars(self)
-        scaler = attributes.pop("on_device", None)
-        if scaler is not None:
+        with _lock:
+            scaler = attributes.pop("on_device", None)
+            if scaler is None:
+                return attributes
             numbers = torch.stack([scaler.value, scaler.clean.float(), scaler.skips, scaler.last_flag])
             scale, clean, skips, overflowed = numbers.tolist()
             attributes.update(_loss_scale=scale, _unskipped=int(clean), _has_overflow=bool(overflowed))
-            if skips:
-                say(f"Gradient overflow.  Skipped {int(skips)} of the last {scaler.passes} steps, loss scale {scale}")
-                for observer in installation.on_verdict:
-                    observer(None, scaler.host.source, True)
+        if skips:
+            say(f"Gradient overflow.  Skipped {int(skips)} of the last {scaler.passes} steps, loss scale {scale}")
+            for observer in installation.on_verdict:
+                observer(None, scaler.host.source, True)
         return attributes
 
     __getstate__ = on_host

@@ -101,16 +101,17 @@ def _block(
         scaler = host if Cycle.sharing(cycles, others) else host.moved_to(loss.device)
     scale = scaler.scale()
     Cycle.open(cycles, host, scale, delayed=delay_unscale)
-    is_scaled = isinstance(scale, Tensor) or scale != 1
-    onlookers = [_Onlooker(cycle) for cycle in others if is_scaled and cycle.is_on_this_thread]
+    is_watched = others and (isinstance(scale, Tensor) or scale != 1)
+    onlookers = {cycle: _Onlooker(cycle) for cycle in Cycle.in_reach(others, loss)} if is_watched else {}
     try:
         try:
             yield scaled_for(cycles, loss, scale)
         finally:
             for cycle in cycles:
                 cycle.close()
-            for onlooker in onlookers:
-                onlooker.note_strays(cycles, host)
+            # Another thread may have taken one over since.
+            for cycle in Cycle.in_reach(list(onlookers), loss) if onlookers else ():
+                onlookers[cycle].note_strays(cycles, host)
     except BaseException:
         # Whatever gradients there are stay usable, unscaled. The next check, or the step, will look at them.
         for cycle in cycles:
@@ -138,8 +139,7 @@ class _Onlooker:
         self.marks = auditing.marks_of(self.params)
 
     def note_strays(self, group: list[Cycle], scaler: HostScaler) -> None:
-        cycle = self.cycle
-        changed = auditing.changed_since(self.params, self.marks) if cycle.is_on_this_thread else []
+        cycle, changed = self.cycle, auditing.changed_since(self.params, self.marks)
         # A block of its own, inside or around this one, unscales what this pass has added.
         if not changed or cycle.passes != self.passes or cycle.phase in SCALED_PHASES:
             return

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-import threading
 from dataclasses import dataclass
 from typing import Iterable
 
@@ -15,8 +14,9 @@ from torch.nn import Module
 from ...core.base.compat import is_capturing
 from ...core.base.containers import tensors_in
 from ...core.base.protocols import LossScale
-from ...core.base.state import current, installation
+from ...core.base.state import current, installation, thread
 from ...core.torch_patches.applying import When, apply
+from ...core.training.auditing import leaves_of
 from ...patching import Args, Function, Kwargs, Patches
 
 
@@ -78,7 +78,7 @@ class Watch:
             return call(*args, **kwargs)
         inputs = tensors_in((args, kwargs))
         largest = _largest(inputs)
-        record = _Call(self.names[id(module)], type(module).__name__, largest, module, threading.get_ident())
+        record = _Call(self.names[id(module)], type(module).__name__, largest, module, thread.number)
         # An attention mask holds infinities on purpose, so a batch is bad only if its first input holds one, or if
         # any input holds a NaN.
         if self._depth == 0 and not self.calls and (math.isnan(largest) or not math.isfinite(_largest(inputs[:1]))):
@@ -114,7 +114,7 @@ class Watch:
             if not math.isfinite(_largest([weight]))
         ]
         bad_loss = loss is not None and not math.isfinite(_largest([loss]))
-        where, culprit = self._locate(bad_loss)
+        where, culprit = self._locate(loss, bad_loss)
         lines = [
             f"ampshim: steps keep being skipped (the loss scale is now {scale:g}), so one step was watched.",
             where,
@@ -137,7 +137,7 @@ class Watch:
             cure += ". If fp32 fails too, look there for a division by zero, or the log or root of zero"
         return "\n  ".join([*lines, f"Cure: {cure}."])
 
-    def _locate(self, bad_loss: bool) -> tuple[str, _Call | None]:
+    def _locate(self, loss: Tensor | None, bad_loss: bool) -> tuple[str, _Call | None]:
         # If the loss is finite, an infinity in the forward pass may be there on purpose, as a masked score is.
         forward = next((call for call in self.calls if call.bad_output), None)
         if forward is not None and (bad_loss or self.calls[-1].bad_output):
@@ -158,9 +158,11 @@ class Watch:
             if outer is not None:
                 return f"In the backward pass, the first gradient that is not finite comes from {outer}.", outer
             return f"In the backward pass, the gradient from the loss is not finite when it reaches {first}.", first
-        # Another thread may be freeing its own models' gradients.
-        for call in [each for each in reversed(self.calls) if each.thread == threading.get_ident()]:
-            if not math.isfinite(_largest(p.grad for p in call.module.parameters(recurse=False) if p.grad is not None)):
+        leaves = leaves_of(loss)
+        for call in reversed(self.calls):
+            # Another thread may be freeing its own models' gradients.
+            own = [p for p in call.module.parameters(recurse=False) if call.thread == thread.number or id(p) in leaves]
+            if not math.isfinite(_largest(p.grad for p in own if p.grad is not None)):
                 return f"In the backward pass, the first weight gradient that is not finite is in {call}.", call
         return "No module shows it: it starts in the loss, or in code that is compiled or scripted.", None
 
