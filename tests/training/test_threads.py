@@ -109,6 +109,7 @@ def test_a_left_out_optimizer_is_told_of_and_kept_from_overflows_on_any_thread(a
 
 
 @SCALED
+@needs_torch(1, 13)
 def test_a_plain_pass_on_another_thread_may_replace_what_a_scaled_one_left(amp, level, elsewhere):
     (net, optimizer), (other, theirs) = two_models(amp, level)
     back(amp, total(net) + total(other), optimizer)
@@ -118,6 +119,7 @@ def test_a_plain_pass_on_another_thread_may_replace_what_a_scaled_one_left(amp, 
 
 
 @SCALED
+@needs_torch(1, 13)
 def test_a_plain_pass_into_scaled_gradients_is_told_of_on_any_thread(amp, level, elsewhere):
     (net, optimizer), _ = two_models(amp, level)
     back(amp, total(net), optimizer, delay_unscale=True)
