@@ -51,7 +51,9 @@ def test_folders_are_small_and_no_two_modules_share_a_name(top):
 
 def test_only_the_cycle_writes_a_phase_or_a_verdict():
     written = [(name, node.attr) for name, node in nodes(ast.Attribute) if isinstance(node.ctx, ast.Store)]
-    assert {name for name, field in written if field in ("phase", "verdict", "stepping")} == {"core/training/cycle.py"}
+    for owned in ("phase", "verdict", "is_in_step"):
+        assert {name for name, field in written if field == owned} == {"core/training/cycle.py"}
+    assert "stepping" not in {field for _, field in written}
 
 
 def test_no_mechanism_tests_the_name_of_a_rules_op():

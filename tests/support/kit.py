@@ -76,10 +76,14 @@ def constant(value=0.5, width=4):
     return net
 
 
+def total(net, factor=1.0):
+    return net(ones()).float().sum() * factor
+
+
 def step(amp, net, optimizer, factor=1.0):
     """For a `constant` net, each weight's gradient is twice the factor."""
     optimizer.zero_grad()
-    back(amp, net(ones()).float().sum() * factor, optimizer)
+    back(amp, total(net, factor), optimizer)
     optimizer.step()
 
 

@@ -11,14 +11,24 @@ from torch.nn.utils import clip_grad_norm_
 
 from ampshim.core.base.compat import TORCH
 
-from ..support.kit import back, close, constant, initialize, levels, needs_torch, ones, scale, sgd, step, told, unwarned
+from ..support.kit import (
+    back,
+    close,
+    constant,
+    initialize,
+    levels,
+    needs_torch,
+    ones,
+    scale,
+    sgd,
+    step,
+    told,
+    total,
+    unwarned,
+)
 
 pytestmark = [needs_torch(1, 13), unwarned]
 SCALED = levels("O1", "O2")
-
-
-def total(net, factor=1.0):
-    return net(ones()).float().sum() * factor
 
 
 @contextlib.contextmanager

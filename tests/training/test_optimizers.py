@@ -9,17 +9,13 @@ from torch import nn
 
 from ampshim.core.training import unscaling
 
-from ..support.kit import back, builtin_only, close, initialize, levels, needs_torch, ones, scale, sgd, train
+from ..support.kit import back, builtin_only, close, initialize, levels, needs_torch, ones, scale, sgd, total, train
 
 SCALED = levels("O1", "O2")
 
 
 def bias_grad(amp, optimizer):
     return list(amp.master_params(optimizer))[1].grad
-
-
-def total(net, factor=1.0):
-    return net(ones()).float().sum() * factor
 
 
 @SCALED

@@ -11,7 +11,21 @@ from torch import nn
 
 from ampshim.core.copies.flats import Flat
 
-from ..support.kit import back, close, constant, initialize, levels, needs_torch, ones, scale, sgd, step, told, unwarned
+from ..support.kit import (
+    back,
+    close,
+    constant,
+    initialize,
+    levels,
+    needs_torch,
+    ones,
+    scale,
+    sgd,
+    step,
+    told,
+    total,
+    unwarned,
+)
 
 pytestmark = unwarned
 SCALED = levels("O1", "O2")
@@ -29,10 +43,6 @@ def two_models(amp, level, make=sgd, **options):
     optimizers = [make(net.parameters()) for net in nets]
     amp.initialize(nets, optimizers, opt_level=level, max_loss_scale=8.0, verbosity=0, **options)
     return zip(nets, optimizers)
-
-
-def total(net):
-    return net(ones()).float().sum()
 
 
 def plain_step(net, optimizer):
@@ -135,6 +145,17 @@ def test_a_clip_of_weights_that_amp_does_not_know_reads_no_other_gradients(amp, 
     with readers_of_gradient(other.weight, monkeypatch) as readers:
         norm = nn.utils.clip_grad_norm_(net.parameters(), 100)
     assert not readers and close(torch.as_tensor(norm), 8)
+
+
+@needs_torch(2, 6)
+def test_a_total_norm_is_true_on_any_thread_and_reads_no_more_than_it_needs(amp, elsewhere, monkeypatch):
+    (net, optimizer), (other, theirs) = two_models(amp, "O2")
+    elsewhere(step, amp, other, theirs)
+    back(amp, total(net), optimizer)
+    with readers_of_gradient(other.weight, monkeypatch) as readers:
+        norm = nn.utils.get_total_norm([net.weight.grad])
+    assert not readers and close(norm, 8)
+    assert close(elsewhere(nn.utils.get_total_norm, [net.weight.grad]), 8)
 
 
 @SCALED

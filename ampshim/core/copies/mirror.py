@@ -36,6 +36,9 @@ _MISSED = (
 class Mirror:
     """Does for many masters what `Master.take` and `Master.give` do for one, and knows when a `give` is due."""
 
+    # The optimizer's step is under way. Only its cycle writes this.
+    is_in_step = False
+
     def __init__(self) -> None:
         self.masters: Sequence[Master] = ()
         self._layouts: list[Layout] = []
@@ -49,8 +52,8 @@ class Mirror:
         self.handed_out = self.had_chance = False
         # The model's own forward has run since the last step. If it did not before that step, it is bypassed.
         self._has_run = self._is_bypassed = self._gave_early = False
-        # This thread last trained with the optimizer, and may be inside its step.
-        self.thread, self.is_in_step = thread.number, False
+        # This thread last trained with the optimizer.
+        self.thread = thread.number
         _mirrors.add(self)
 
     def hold(self, masters: Sequence[Master]) -> None:
