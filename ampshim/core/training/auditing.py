@@ -9,9 +9,12 @@ from torch import Tensor
 from ..base.compat import Mark, is_as_marked, mark, never_compiled
 from ..base.containers import tensors_in
 from ..base.messages import warn_once
+from ..base.state import thread
 from ..copies.masters import Master
 from ..copies.records import any_true, bookkeeping, column_sums, has_moved
 from ..copies.signals import GradientRecord
+from .scalers import HostScaler
+from .weights import Weights
 
 # Versions show most changes for free. Comparing values costs syncs, so that is done for an optimizer's first steps,
 # and then once in this many. It is a prime, so that it meets what a script does only now and then.
@@ -32,6 +35,31 @@ LEFT_OUT = (
     "unscaled and it cannot learn rightly. Zero them, or pass every optimizer that a loss trains: "
     "`with amp.scale_loss(loss, [first, second]) as scaled: scaled.backward()`."
 )
+LATE = (
+    "an optimizer got gradients after a step inside amp.scale_loss, or from a backward() after the block, so they are "
+    "not unscaled and it cannot learn rightly. Run all of backward() inside the block, and step after that."
+)
+
+# This has an item for each call of backward() that is under way. A checkpoint makes one inside another.
+backward_calls: list[None] = []
+
+
+class Block:
+    """An open `scale_loss` block, as those optimizers see it whose gradients it may leave scaled."""
+
+    # A pass has freed the scaled loss's graph, so no later one can use it.
+    is_spent = False
+    # The pass under way has not come through a scaled loss.
+    is_in_plain_pass = False
+
+    def __init__(self, group: list[Weights], scaler: HostScaler, scaled: Tensor) -> None:
+        self.group, self.scaler, self.scaled, self.thread = group, scaler, scaled, thread.number
+
+    def may_have_written(self, params: Sequence[Tensor]) -> bool:
+        """On another thread than the block's, the weights may be in the hands of a script's other loop."""
+        if self.is_in_plain_pass:
+            return False
+        return self.thread == thread.number or not leaves_of(self.scaled).isdisjoint(map(id, params))
 
 
 class Auditor:
@@ -42,9 +70,11 @@ class Auditor:
         self.is_due = True
         self._record = GradientRecord()
         self._last_called = -_EVERY
-        # The weights in this list got scaled gradients from a pass that this optimizer was left out of.
+        # The weights in this list got scaled gradients from a pass that will not unscale them, for this cause.
         self.strays: list[Tensor] = []
         self._stray_marks: dict[int, Mark] = {}
+        self._cause = LEFT_OUT
+        self._watched: tuple[list[Tensor], list[Mark | None]] | None = None
         self._sums: list[tuple[Master, Mark | None, Tensor]] = []
         # The script zeroes gradients in a way that amp cannot see, or has been told. The next audit looks again.
         self._has_looked = False
@@ -57,15 +87,41 @@ class Auditor:
         self.is_due = self.steps < _FIRST or self.steps % _EVERY == 0 or self.steps - self._last_called < _FIRST
         self._has_looked &= not self.is_due
 
-    def add_strays(self, params: Sequence[Tensor]) -> None:
+    def watch(self, weights: Weights) -> None:
+        if self._watched is None:
+            params = weights.in_model()
+            self._watched = params, marks_of(params)
+
+    def stop_watching(self) -> None:
+        self._watched = None
+
+    def note_strays(self, weights: Weights, blocks: Sequence[Block]) -> HostScaler | None:
+        """Stop watching. If one of these blocks has changed the gradients, returns its scaler."""
+        watched, self._watched = self._watched, None
+        changed = changed_since(*watched) if watched else []
+        blocks = [block for block in blocks if block.may_have_written(changed)] if changed else []
+        if not blocks:
+            return None
+        groups = [each for block in blocks for each in block.group]
+        seen_to = {id(param) for each in groups if each is not weights for param in each.in_model() + each.updated()}
+        # With `[]` for its optimizers, the script unscales the gradients itself, but cannot bring them to the masters.
+        if groups or weights.keeps_masters:
+            self._cause = LATE if weights in groups else LEFT_OUT
+            self._add_strays([param for param in changed if id(param) not in seen_to])
+        return blocks[-1].scaler
+
+    def _add_strays(self, params: Sequence[Tensor]) -> None:
         self._stray_marks = self._stray_marks if self.strays else {}
         self.strays += [param for param in params if id(param) not in self._stray_marks]
         self._stray_marks.update({id(param): mark(param.grad) for param in params if param.grad is not None})
 
-    def forget_zeroed_strays(self, *, unless_as_left: bool = False) -> None:
-        """With `unless_as_left`, any change that leaves a trace counts as zeroing."""
+    def forget_zeroed_strays(self, *, unless_as_left: bool = False, just_noted: bool = False) -> None:
+        """With `unless_as_left`, any change that leaves a trace counts as zeroing.
+
+        Strays that were `just_noted` may have been zeroed before that.
+        """
         held = [(each, each.grad) for each in self.strays if each.grad is not None]
-        touched = [grad for each, grad in held if not is_as_marked(grad, self._stray_marks[id(each)])]
+        touched = [grad for each, grad in held if just_noted or not is_as_marked(grad, self._stray_marks[id(each)])]
         gone = set(map(id, touched)) if unless_as_left or not _any_nonzero(touched) else ()
         self.strays = [each for each, grad in held if id(grad) not in gone]
         self._stray_marks = {id(each): self._stray_marks[id(each)] for each in self.strays}
@@ -108,7 +164,7 @@ class Auditor:
         strays, self.strays = [each.grad for each in self.strays if id(each) in kept and each.grad is not None], []
         if (dropped or strays) and not self._has_looked:
             self._has_looked = True
-            for grads, message in ((dropped, _DROPPED), (strays, LEFT_OUT)):
+            for grads, message in ((dropped, _DROPPED), (strays, self._cause)):
                 if _any_nonzero(grads):
                     warn_once(message)
                     self._has_looked = grads is dropped
@@ -119,7 +175,7 @@ class Auditor:
         strays, self.strays = self.strays, []
         if not _any_nonzero([param.grad for param in strays if param.grad is not None]):
             return []
-        warn_once(LEFT_OUT)
+        warn_once(self._cause)
         return strays
 
 

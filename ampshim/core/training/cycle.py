@@ -68,6 +68,10 @@ class Cycle:
         self.passes = 0
         # These are the losses that the block under way, and any inside it, have handed to the script.
         self.scaled_losses: list[Tensor] = []
+        # These open blocks, its own and others', may add scaled gradients to its weights.
+        self.blocks: list[auditing.Block] = []
+        # The optimizers of one pass share this list of the verdicts that have moved the scale.
+        self._counted: list[bool] = []
         _cycles.add(self)
 
     def claim(self) -> None:
@@ -114,12 +118,37 @@ class Cycle:
         own = {id(param) for cycle in group for param in cycle.weights.in_model()} if among else set()
         return [cycle for cycle in among if not own.isdisjoint(map(id, cycle.weights.in_model()))]
 
+    def watch(self) -> None:
+        """No open block would unscale what its passes add from now on."""
+        if self.blocks and self.phase not in SCALED_PHASES:
+            self.auditor.watch(self.weights)
+
+    def note_strays(self) -> bool:
+        """Note what the open blocks have added since `watch`. Returns whether there was any."""
+        scaler = self.auditor.note_strays(self.weights, self.blocks)
+        self.scaler = self.scaler or scaler
+        return scaler is not None
+
+    def _rest(self) -> None:
+        """The gradients are the script's to edit, and are watched again at its next pass, or at once in a hook."""
+        if auditing.backward_calls:
+            self.watch()
+
     @staticmethod
-    def _unscale_shared(group: Sequence[Cycle]) -> None:
-        """Another optimizer may have left its scale on the gradient of a weight that the group is about to use."""
-        delayed = [cycle for cycle in Cycle.outside(group) if cycle.phase is Phase.SCALED]
-        for cycle in Cycle.sharing(group, delayed) if delayed else ():
+    def _unscale_shared(group: Sequence[Cycle], blocks: Sequence[auditing.Block] = ()) -> None:
+        """Another optimizer may have left its scale on the gradient of a weight that the group is about to use.
+
+        Those that these open `blocks` were given are unscaled too.
+        """
+        given = [weights for block in blocks for weights in block.group]
+        scaled = [
+            cycle
+            for cycle in Cycle.outside(group)
+            if cycle.phase is Phase.SCALED or (cycle.phase is Phase.IN_BLOCK and cycle.weights in given)
+        ]
+        for cycle in Cycle.sharing(group, scaled) if scaled else ():
             cycle.unscale(None)
+            cycle._rest()
             for each in group:
                 each.doubt(cycle.scaler)
 
@@ -132,6 +161,8 @@ class Cycle:
             Cycle._unscale_shared(group)
         for cycle, direct, masters in shares:
             cycle.claim()
+            if cycle.blocks:
+                cycle.note_strays()
             if cycle._flag is not None:
                 cycle.read_flag()
             # Where no gradient is left, none can hide an overflow.
@@ -141,6 +172,7 @@ class Cycle:
             # Another optimizer may be taking over weights whose gradients still carry this one's scale.
             if cycle.phase in SCALED_PHASES and len(direct) + len(masters) != len(cycle._direct) + len(cycle._masters):
                 cycle.unscale(None)
+        counted: list[bool] = []
         for cycle, direct, masters in shares:
             carried = cycle.scale if cycle.phase in SCALED_PHASES else None
             replaced = masters if carried is None else ()
@@ -157,7 +189,7 @@ class Cycle:
                     overflowed=cycle.verdict is Verdict.OVERFLOW,
                 )
             cycle.phase, cycle.scale, cycle.scaler = Phase.IN_BLOCK, scale, scaler
-            cycle._direct, cycle._masters, cycle.passes = direct, masters, cycle.passes + 1
+            cycle._direct, cycle._masters, cycle._counted, cycle.passes = direct, masters, counted, cycle.passes + 1
 
     def close(self) -> None:
         """The pass has ended. If a step ran inside it, its gradients are already used up."""
@@ -195,14 +227,19 @@ class Cycle:
     def settle(group: Sequence[Cycle], scaler: Scaler, loss: Tensor | None = None, *, counts: bool = True) -> None:
         """Check and unscale the gradients of one pass, update the scale, and give each cycle its verdict.
 
-        Unless the pass `counts`, only an overflow changes the scaler.
+        Unless the pass `counts`, only an overflow changes the scaler. Optimizers that settle one pass apart, each at
+        its step, count it once and lower the scale once.
         """
+        counted = group[0]._counted if group and type(scaler) is not Uncounted else []
         check = scaler.new_check()
         for cycle in group:
             cycle.unscale(check)
         if check is not None and ranks.sharded:
             ranks.agree(check, [cycle.weights for cycle in group])
-        found = scaler.update(check, loss) if counts or (check is not None and check.found()) else False
+        found: bool | Tensor = check is not None and (bool(counted) or not counts) and check.found()
+        if (counts and not counted) or (found and True not in counted):
+            found = scaler.update(check, loss)
+            counted.append(found is True)
         for cycle in group:
             if isinstance(found, Tensor):
                 cycle.verdict, cycle._flag = Verdict.ON_DEVICE, found
@@ -214,8 +251,10 @@ class Cycle:
 
     def complete(self) -> None:
         """Do what `scale_loss` was told to put off, so that no step sees scaled or unchecked gradients."""
+        if self.blocks:
+            self.note_strays()
         if len(_cycles.references) > 1:
-            Cycle._unscale_shared([self])
+            Cycle._unscale_shared([self], self.blocks)
         strays = self.auditor.before_step() if self.auditor.strays else []
         if strays:
             self.doubt(None)
@@ -289,3 +328,5 @@ class Cycle:
             # The gradient of a shared master waits for its other optimizer.
             if not master.shared:
                 master.value.grad = None
+        if self.blocks:
+            self._rest()

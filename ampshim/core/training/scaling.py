@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from typing import Iterator
 
 import torch
@@ -96,22 +97,24 @@ def _block(
         return
     scaler: Scaler = host
     others = Cycle.outside(cycles)
+    if others:
+        _check_nesting(cycles, others)
     if cycles and not (delay_unscale or delay_check) and all(map(_can_skip_on_device, cycles)):
         # The host must learn of an overflow in a weight that another optimizer steps too.
         scaler = host if Cycle.sharing(cycles, others) else host.moved_to(loss.device)
     scale = scaler.scale()
     Cycle.open(cycles, host, scale, delayed=delay_unscale)
-    is_watched = others and (isinstance(scale, Tensor) or scale != 1)
-    onlookers = {cycle: _Onlooker(cycle) for cycle in Cycle.in_reach(others, loss)} if is_watched else {}
     try:
+        block, watched = auditing.Block([each.weights for each in cycles], host, scaled_for(cycles, loss, scale)), []
+        if isinstance(scale, Tensor) or scale != 1:
+            watched = cycles + Cycle.in_reach(others, loss) if others else cycles
+        for cycle in watched:
+            cycle.blocks.append(block)
+            cycle.watch()
         try:
-            yield scaled_for(cycles, loss, scale)
+            yield block.scaled
         finally:
-            for cycle in cycles:
-                cycle.close()
-            # Another thread may have taken one over since.
-            for cycle in Cycle.in_reach(list(onlookers), loss) if onlookers else ():
-                onlookers[cycle].note_strays(cycles, host)
+            _close(block, cycles, watched)
     except BaseException:
         # Whatever gradients there are stay usable, unscaled. The next check, or the step, will look at them.
         for cycle in cycles:
@@ -119,8 +122,9 @@ def _block(
         raise
     # A checkpoint's recomputation has filled the cache again.
     weight_cache.clear()
-    # A step inside the block has already unscaled and checked the gradients.
-    if delay_unscale or (len(cycles) == 1 and cycles[0].phase is Phase.EMPTY):
+    # A step inside the block has already unscaled and checked its optimizer's gradients.
+    given, cycles = cycles, [cycle for cycle in cycles if cycle.phase is not Phase.EMPTY]
+    if delay_unscale or (given and not cycles):
         return
     # Ranks must reach the same verdict, so none is reached on gradients that have not been reduced.
     reduced = ranks.is_reduced([cycle.weights for cycle in cycles])
@@ -131,23 +135,34 @@ def _block(
             cycle.unscale(None, reduced=reduced)
 
 
-class _Onlooker:
-    """An optimizer that a pass leaves out, though the pass may reach its weights."""
+def _close(block: auditing.Block, cycles: list[Cycle], watched: list[Cycle]) -> None:
+    for cycle in cycles:
+        cycle.close()
+    exposed = [cycle for cycle in watched if cycle.phase not in SCALED_PHASES]
+    # Another thread may have taken one over since.
+    for cycle in Cycle.in_reach(exposed, block.scaled) if exposed else ():
+        cycle.note_strays()
+    for cycle in watched:
+        cycle.auditor.stop_watching()
+        cycle.blocks.remove(block)
+    if cycles and watched and not block.is_spent and block.scaled.grad_fn is not None:
+        # torch.save would warn of a hook on the tensor itself.
+        block.scaled.grad_fn.register_hook(functools.partial(_warn_if_late, cycles))
 
-    def __init__(self, cycle: Cycle) -> None:
-        self.cycle, self.passes, self.params = cycle, cycle.passes, cycle.weights.in_model()
-        self.marks = auditing.marks_of(self.params)
 
-    def note_strays(self, group: list[Cycle], scaler: HostScaler) -> None:
-        cycle, changed = self.cycle, auditing.changed_since(self.params, self.marks)
-        # A block of its own, inside or around this one, unscales what this pass has added.
-        if not changed or cycle.passes != self.passes or cycle.phase in SCALED_PHASES:
-            return
-        seen_to = {id(param) for each in group for param in each.weights.in_model() + each.weights.updated()}
-        # With `[]` for its optimizers, the script unscales the gradients itself, but cannot bring them to the masters.
-        if group or cycle.weights.keeps_masters:
-            cycle.auditor.add_strays([param for param in changed if id(param) not in seen_to])
-        cycle.scaler = cycle.scaler or scaler
+def _warn_if_late(cycles: list[Cycle], *_: object) -> None:
+    """A pass has come through the scaled loss of a block that has ended. `autograd.grad` writes no gradient."""
+    if auditing.backward_calls and not all(cycle.is_scaled for cycle in cycles):
+        warn_once(auditing.LATE)
+
+
+def _check_nesting(cycles: list[Cycle], others: list[Cycle]) -> None:
+    around = [cycle for cycle in others if cycle.phase is Phase.IN_BLOCK and cycle.is_on_this_thread]
+    if around and any(cycle.has_scale or cycle.weights.masters for cycle in Cycle.sharing(cycles, around)):
+        warn_once(
+            "this amp.scale_loss is inside another, and their optimizers share weights, whose gradients both blocks "
+            "will unscale. Give one block all the optimizers, or put one block after the other."
+        )
 
 
 def _can_skip_on_device(cycle: Cycle) -> bool:

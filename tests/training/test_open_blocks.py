@@ -1,0 +1,302 @@
+"""Steps, other passes and other blocks inside a `scale_loss` block give fp32's result, or the user is told."""
+
+import contextlib
+import io
+
+import pytest
+import torch
+
+from ..support.kit import close, constant, levels, needs_torch, sgd, told, total, unwarned
+
+pytestmark = [needs_torch(2, 1), unwarned, levels("O1", "O2")]
+LEFT_OUT, LATE = "no amp.scale_loss for this optimizer", "after a step inside amp.scale_loss"
+
+
+class Script:
+    """Two models, `a` and `b`, and an optimizer for each. With no `amp`, it runs in fp32."""
+
+    def __init__(self, amp=None, level=None, *, shared=False, known=2, **options):
+        self.amp, self.nets = amp, [constant(), constant()]
+        self.a, self.b = self.nets
+        self.first, self.second = sgd([self.a.weight]), sgd([self.b.weight, *[self.a.weight] * shared])
+        self.both = [self.first, self.second]
+        if amp:
+            options = {"max_loss_scale": 8.0, **options}
+            amp.initialize(self.nets, self.both[:known], opt_level=level, verbosity=0, **options)
+
+    def loss(self, factor=1.0):
+        return total(self.a, factor) + total(self.b, factor)
+
+    def block(self, loss, optimizers, **options):
+        return self.amp.scale_loss(loss, optimizers, **options) if self.amp else contextlib.nullcontext(loss)
+
+    def back(self, loss, optimizers, **options):
+        with self.block(loss, optimizers, **options) as scaled:
+            scaled.backward()
+
+    def run(self, habit):
+        for _ in range(3):
+            habit(self)
+            for net in self.nets:
+                net.zero_grad()
+        return torch.stack([net.weight.float() for net in self.nets])
+
+
+def use(*optimizers, to_none=True):
+    for optimizer in optimizers:
+        optimizer.step()
+    for optimizer in optimizers:
+        optimizer.zero_grad(set_to_none=to_none)
+
+
+def stepping_at(net, optimizer):
+    return net.weight.register_post_accumulate_grad_hook(lambda _: use(optimizer))
+
+
+def steps_inside(s):
+    with s.block(s.loss(), s.both) as scaled:
+        scaled.backward()
+        use(*s.both, to_none=False)
+
+
+def steps_inside_in_reverse(s):
+    with s.block(s.loss(), s.both) as scaled:
+        scaled.backward()
+        use(s.second, s.first)
+
+
+def one_step_inside(s):
+    with s.block(s.loss(), s.both) as scaled:
+        scaled.backward()
+        s.first.step()
+    s.second.step()
+
+
+def steps_in_hooks(s):
+    with stepping_at(s.a, s.first), stepping_at(s.b, s.second):
+        s.back(s.loss(), s.both)
+
+
+def sharer_steps_inside(s):
+    with s.block(total(s.a), s.first) as scaled:
+        scaled.backward()
+        s.second.step()
+    s.first.step()
+
+
+def earlier_gradients_are_used_inside(s):
+    s.back(total(s.b), s.second)
+    with s.block(total(s.a), s.first) as scaled:
+        scaled.backward()
+        use(s.second, s.first)
+
+
+def own_block_and_clip_inside(s):
+    with s.block(total(s.a), s.first) as scaled:
+        scaled.backward()
+        s.back(total(s.b), s.second)
+        torch.nn.utils.clip_grad_norm_(s.b.parameters(), 1.0)
+        use(s.second, s.first)
+
+
+def plain_pass_inside(s, to_none=True):
+    with s.block(s.loss(), s.first) as scaled:
+        scaled.backward()
+        use(s.first)
+        s.b.zero_grad(set_to_none=to_none)
+        total(s.b).backward()
+        s.second.step()
+
+
+def plain_pass_inside_after_zeroing_in_place(s):
+    plain_pass_inside(s, to_none=False)
+
+
+def plain_pass_inside_with_a_hook(s):
+    with s.block(total(s.a), s.first) as scaled, stepping_at(s.b, s.second):
+        scaled.backward()
+        total(s.b).backward()
+    s.first.step()
+
+
+def nested_blocks(s):
+    with s.block(total(s.a), s.first) as outer, s.block(total(s.b), s.second) as inner:
+        (outer + inner).backward()
+    use(*s.both)
+
+
+def new_block_after_a_step(s):
+    with s.block(total(s.a), s.first) as scaled:
+        scaled.backward()
+        use(s.first)
+        s.back(total(s.a), s.first)
+    s.first.step()
+
+
+def left_out_steps_inside(s):
+    with s.block(s.loss(), s.first) as scaled:
+        scaled.backward()
+        use(*s.both)
+
+
+def left_out_steps_in_a_hook(s):
+    with stepping_at(s.b, s.second):
+        s.back(s.loss(), s.first)
+    s.first.step()
+
+
+def left_out_of_a_derived_loss(s):
+    with stepping_at(s.b, s.second), s.block(s.loss(), s.first) as scaled:
+        (scaled / 2).backward()
+    s.first.step()
+
+
+def left_out_before_its_own_block(s):
+    with s.block(s.loss(), s.first) as scaled:
+        scaled.backward()
+        s.back(total(s.b), s.second)
+    use(*s.both)
+
+
+def left_out_after_its_own_block(s):
+    with s.block(s.loss(), s.first) as scaled:
+        s.back(total(s.b), s.second)
+        scaled.backward()
+    use(*s.both)
+
+
+def pass_after_a_step(s):
+    with s.block(total(s.a), s.first) as scaled:
+        use(s.first)
+        scaled.backward()
+    s.first.step()
+
+
+def two_passes_and_steps(s):
+    with s.block(s.a.weight.float().sum(), s.first) as scaled:
+        for _ in range(2):
+            scaled.backward(retain_graph=True)
+            use(s.first)
+
+
+def one_optimizer_in_two_hooks(s):
+    with stepping_at(s.a, s.second), stepping_at(s.b, s.second):
+        s.back(s.loss(), s.second)
+
+
+def pass_after_the_block(s):
+    with s.block(total(s.a), s.first) as scaled:
+        pass
+    scaled.backward()
+    s.first.step()
+
+
+def derived_pass_after_the_block(s):
+    with s.block(total(s.a), s.first) as scaled:
+        pass
+    (scaled / 2).backward()
+    s.first.step()
+
+
+def sharer_steps_after_a_delay(s):
+    s.back(total(s.a), s.first, delay_unscale=True)
+    use(s.second, s.first)
+
+
+def case(habit, *rest, **options):
+    return pytest.param(habit, *rest, options, id="-".join([habit.__name__, *options]))
+
+
+@pytest.mark.parametrize(
+    ("habit", "options"),
+    [
+        case(steps_inside),
+        case(steps_inside, shared=True),
+        case(steps_inside_in_reverse, shared=True),
+        case(one_step_inside),
+        case(steps_in_hooks),
+        case(sharer_steps_inside, shared=True),
+        case(sharer_steps_after_a_delay, shared=True),
+        case(earlier_gradients_are_used_inside),
+        case(own_block_and_clip_inside),
+        case(plain_pass_inside),
+        case(plain_pass_inside_after_zeroing_in_place),
+        case(plain_pass_inside_with_a_hook),
+        case(nested_blocks),
+        case(new_block_after_a_step),
+    ],
+)
+def test_a_habit_is_right_and_not_warned(amp, level, habit, options):
+    want = Script(**options).run(habit)
+    assert close(Script(amp, level, **options).run(habit), want, 2e-3)
+
+
+@pytest.mark.parametrize(
+    ("habit", "cause", "options"),
+    [
+        case(left_out_steps_inside, LEFT_OUT),
+        case(left_out_steps_inside, LEFT_OUT, known=1),
+        case(left_out_steps_in_a_hook, LEFT_OUT),
+        case(left_out_steps_in_a_hook, LEFT_OUT, known=1),
+        case(left_out_of_a_derived_loss, LEFT_OUT),
+        case(left_out_before_its_own_block, f"({LEFT_OUT}|not zeroed|were changed)"),
+        case(left_out_after_its_own_block, f"({LEFT_OUT}|not zeroed|were changed)"),
+        case(sharer_steps_inside, LEFT_OUT, shared=True, known=1),
+        case(sharer_steps_after_a_delay, LEFT_OUT, shared=True, known=1),
+        case(pass_after_a_step, LATE),
+        case(two_passes_and_steps, LATE),
+        case(one_optimizer_in_two_hooks, LATE, shared=True),
+        case(nested_blocks, "share weights", shared=True),
+        case(pass_after_the_block, f"({LATE}|were changed)"),
+        case(derived_pass_after_the_block, f"({LATE}|were changed)"),
+    ],
+)
+def test_a_habit_that_leaves_the_scale_on_is_told_of(amp, level, habit, cause, options):
+    with told(cause):
+        Script(amp, level, **options).run(habit)
+
+
+def test_an_optimizer_that_amp_was_never_given_is_told_of_if_only_the_masters_were_unscaled(amp, level):
+    script = Script(amp, level, shared=True, known=1)
+    script.back(total(script.a), script.first)
+    with told(LEFT_OUT) if level == "O2" else contextlib.nullcontext():
+        script.second.step()
+    assert level == "O2" or close(script.a.weight, 0.3, 1e-6)
+
+
+def test_the_scaled_loss_may_be_saved_and_differentiated_after_its_block(amp, level):
+    script = Script(amp, level)
+    with script.block(total(script.a), script.first) as scaled:
+        scaled.backward(retain_graph=True)
+    torch.save(scaled, io.BytesIO())
+    assert close(torch.autograd.grad(scaled, script.a.weight, retain_graph=True)[0], 16)
+    with told(LATE):
+        scaled.backward()
+
+
+def test_a_step_that_was_skipped_inside_the_block_does_not_cost_the_next_one(amp, level):
+    script = Script(amp, level)
+    for factor in (float("inf"), 1.0):
+        with script.block(script.loss(factor), script.both) as scaled:
+            scaled.backward()
+            script.first.step()
+            script.second.step()
+        for optimizer in script.both:
+            optimizer.zero_grad()
+    assert close(script.a.weight, 0.3, 1e-3) and close(script.b.weight, 0.3, 1e-3)
+
+
+def delayed(s):
+    s.back(s.loss(), s.both, delay_unscale=True)
+    use(*s.both)
+
+
+@pytest.mark.parametrize("habit", [steps_inside, one_step_inside, steps_in_hooks, delayed])
+@pytest.mark.parametrize("spoiled", [(), (0,), (1,), (0, 1)])
+def test_a_pass_moves_the_scale_once_however_many_optimizers_check_it(amp, level, habit, spoiled):
+    script = Script(amp, level)
+    for index in spoiled:
+        script.nets[index].weight.register_hook(lambda grad: grad * float("inf"))
+    habit(script)
+    assert amp.state_dict()["loss_scaler0"] == {"loss_scale": 4 if spoiled else 8, "unskipped": 0 if spoiled else 1}
+    assert all(close(script.nets[index].weight, 0.5) for index in spoiled)
