@@ -6,9 +6,11 @@ import io
 import pytest
 import torch
 
+from ampshim.core.base.compat import TORCH
+
 from ..support.kit import close, constant, levels, needs_torch, sgd, told, total, unwarned
 
-pytestmark = [needs_torch(2, 1), unwarned, levels("O1", "O2")]
+pytestmark = [needs_torch(1, 13), unwarned, levels("O1", "O2")]
 LEFT_OUT, LATE = "no amp.scale_loss for this optimizer", "after a step inside amp.scale_loss"
 
 
@@ -50,6 +52,8 @@ def use(*optimizers, to_none=True):
 
 
 def stepping_at(net, optimizer):
+    if TORCH < (2, 1):
+        pytest.skip("torch has no hook that runs after a gradient is stored")
     return net.weight.register_post_accumulate_grad_hook(lambda _: use(optimizer))
 
 
@@ -204,7 +208,8 @@ def sharer_steps_after_a_delay(s):
 
 
 def case(habit, *rest, **options):
-    return pytest.param(habit, *rest, options, id="-".join([habit.__name__, *options]))
+    marks = [needs_torch(2, 0)] if "known" in options else []
+    return pytest.param(habit, *rest, options, id="-".join([habit.__name__, *options]), marks=marks)
 
 
 @pytest.mark.parametrize(
@@ -256,6 +261,7 @@ def test_a_habit_that_leaves_the_scale_on_is_told_of(amp, level, habit, cause, o
         Script(amp, level, **options).run(habit)
 
 
+@needs_torch(2, 0)
 def test_an_optimizer_that_amp_was_never_given_is_told_of_if_only_the_masters_were_unscaled(amp, level):
     script = Script(amp, level, shared=True, known=1)
     script.back(total(script.a), script.first)

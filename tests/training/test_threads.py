@@ -128,8 +128,7 @@ def test_a_plain_pass_on_another_thread_may_replace_what_a_scaled_one_left(amp, 
     assert close(other.weight, 0.3, 1e-3)
 
 
-@SCALED
-@needs_torch(1, 13)
+@pytest.mark.parametrize("level", ["O1", pytest.param("O2", marks=needs_torch(1, 6))])
 def test_a_plain_pass_into_scaled_gradients_is_told_of_on_any_thread(amp, level, elsewhere):
     (net, optimizer), _ = two_models(amp, level)
     back(amp, total(net), optimizer, delay_unscale=True)

@@ -47,10 +47,10 @@ def backward(call: Function, _: None, args: Args, kwargs: Kwargs) -> object:
     is_whole = (args[1] if len(args) > 1 else kwargs.get("grad_tensors")) is None
     if not cycles or not is_whole or in_backward():
         return _counted(call, args, kwargs)
-    return _maybe_plain(cycles, call, args, kwargs)
+    return _maybe_plain(cycles, roots, call, args, kwargs)
 
 
-def _maybe_plain(cycles: list[Cycle], call: Function, args: Args, kwargs: Kwargs) -> object:
+def _maybe_plain(cycles: list[Cycle], roots: object, call: Function, args: Args, kwargs: Kwargs) -> object:
     """A plain pass leaves no strays. But if it adds to gradients that carry the scale, it is divided by that too."""
     params = [param for cycle in cycles if cycle.is_scaled for param in cycle.weights.in_model()]
     blocks = {block for cycle in cycles for block in cycle.blocks if block.thread == thread.number}
@@ -69,7 +69,9 @@ def _maybe_plain(cycles: list[Cycle], call: Function, args: Args, kwargs: Kwargs
         result = _counted(call, args, kwargs)
         for cycle in cycles:
             cycle.note_strays()
-        if is_plain and auditing.changed_since(params, marks):
+        # Old torch adds to a gradient without raising its version.
+        leaves = auditing.leaves_of(roots) if is_plain and TORCH < (1, 6) else set()
+        if is_plain and (auditing.changed_since(params, marks) or not leaves.isdisjoint(map(id, params))):
             warn_once(
                 "backward() ran on a loss that is not scaled, inside amp.scale_loss or after delay_unscale, so its "
                 "gradients will be divided by the loss scale. Call backward() on the loss that amp.scale_loss gives."
