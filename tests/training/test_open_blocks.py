@@ -1,14 +1,17 @@
 """Steps, other passes and other blocks inside a `scale_loss` block give fp32's result, or the user is told."""
 
 import contextlib
+import gc
 import io
+import weakref
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from ampshim.core.base.compat import TORCH
 
-from ..support.kit import close, constant, levels, needs_torch, sgd, told, total, unwarned
+from ..support.kit import close, constant, levels, needs_torch, ones, sgd, told, total, unwarned
 
 pytestmark = [needs_torch(1, 13), unwarned, levels("O1", "O2")]
 LEFT_OUT, LATE = "no amp.scale_loss for this optimizer", "after a step inside amp.scale_loss"
@@ -103,24 +106,101 @@ def own_block_and_clip_inside(s):
         use(s.second, s.first)
 
 
-def plain_pass_inside(s, to_none=True):
-    with s.block(s.loss(), s.first) as scaled:
+def clip_and_step_of_another_inside(s):
+    s.back(total(s.b), s.second)
+    with s.block(total(s.a), s.first) as scaled:
+        scaled.backward()
+        torch.nn.utils.clip_grad_norm_(s.b.parameters(), 1.0)
+        use(s.second, s.first)
+
+
+def own_block_then_the_outer_pass_then_a_clip(s):
+    with s.block(total(s.a), s.first) as scaled:
+        s.back(total(s.b), s.second)
+        scaled.backward()
+        torch.nn.utils.clip_grad_norm_(s.b.parameters(), 1.0)
+    use(*s.both)
+
+
+def sharers_block_after_a_step(s):
+    with s.block(total(s.a), s.first) as scaled:
         scaled.backward()
         use(s.first)
-        s.b.zero_grad(set_to_none=to_none)
-        total(s.b).backward()
+        s.back(s.loss(), s.second)
+    use(s.second)
+
+
+def owner_steps_before_the_sharers_gradients_come(s):
+    with s.block(s.loss(), s.both) as scaled:
+        scaled.backward(inputs=[s.a.weight], retain_graph=True)
+        s.first.step()
+        scaled.backward(inputs=[s.b.weight])
+    s.second.step()
+
+
+def sharer_steps_before_the_pass(s):
+    with s.block(total(s.a), s.first) as scaled:
         s.second.step()
+        scaled.backward()
+    s.first.step()
 
 
-def plain_pass_inside_after_zeroing_in_place(s):
-    plain_pass_inside(s, to_none=False)
+def nested_blocks_around_a_frozen_weight(s):
+    s.a.requires_grad_(False)
+    with s.block(total(s.a), s.first), s.block(s.loss(), s.second) as inner:
+        inner.backward()
+    use(*s.both)
 
 
-def plain_pass_inside_with_a_hook(s):
-    with s.block(total(s.a), s.first) as scaled, stepping_at(s.b, s.second):
+def plain_pass_inside(s):
+    with s.block(total(s.a), s.first) as scaled:
         scaled.backward()
         total(s.b).backward()
-    s.first.step()
+        use(*s.both)
+
+
+def plain_pass_after_a_step(s):
+    with s.block(total(s.a), s.first) as scaled:
+        scaled.backward()
+        use(s.first)
+        total(s.a).backward()
+        use(s.first)
+
+
+def left_out_of_a_second_half(s, inside=False):
+    hidden = s.b(ones())
+    cut = hidden.detach().requires_grad_()
+    with s.block(s.a(cut).float().sum(), s.first) as scaled:
+        scaled.backward()
+        (hidden * cut.grad).float().sum().backward()
+        use(*s.both[: 2 * inside])
+    use(*s.both)
+
+
+def left_out_of_a_second_half_and_steps_inside(s):
+    left_out_of_a_second_half(s, inside=True)
+
+
+def left_out_in_a_checkpoint(s):
+    hidden = checkpoint(s.b, ones().requires_grad_(), use_reentrant=True)
+    with s.block(s.a(hidden).float().sum(), s.first) as scaled:
+        scaled.backward()
+        use(*s.both)
+
+
+def left_out_is_given_gradients_after_its_step(s):
+    with s.block(s.loss(), s.first) as scaled:
+        s.second.step()
+        (s.b.weight.grad,) = torch.autograd.grad(scaled, s.b.weight)
+    use(s.second)
+
+
+def pass_between_the_steps_of_sharers(s):
+    with s.block(s.a.weight.float().sum(), s.both) as scaled:
+        scaled.backward(retain_graph=True)
+        s.first.step()
+        scaled.backward()
+        use(s.second)
 
 
 def nested_blocks(s):
@@ -218,15 +298,19 @@ def case(habit, *rest, **options):
         case(steps_inside),
         case(steps_inside, shared=True),
         case(steps_inside_in_reverse, shared=True),
+        case(steps_inside_in_reverse, shared=True, loss_scale=1.0),
         case(one_step_inside),
         case(steps_in_hooks),
         case(sharer_steps_inside, shared=True),
         case(sharer_steps_after_a_delay, shared=True),
         case(earlier_gradients_are_used_inside),
         case(own_block_and_clip_inside),
-        case(plain_pass_inside),
-        case(plain_pass_inside_after_zeroing_in_place),
-        case(plain_pass_inside_with_a_hook),
+        case(clip_and_step_of_another_inside),
+        case(own_block_then_the_outer_pass_then_a_clip),
+        case(sharers_block_after_a_step, shared=True),
+        case(owner_steps_before_the_sharers_gradients_come, shared=True),
+        case(sharer_steps_before_the_pass, shared=True),
+        case(nested_blocks_around_a_frozen_weight, shared=True),
         case(nested_blocks),
         case(new_block_after_a_step),
     ],
@@ -244,11 +328,16 @@ def test_a_habit_is_right_and_not_warned(amp, level, habit, options):
         case(left_out_steps_in_a_hook, LEFT_OUT),
         case(left_out_steps_in_a_hook, LEFT_OUT, known=1),
         case(left_out_of_a_derived_loss, LEFT_OUT),
+        case(left_out_of_a_second_half, LEFT_OUT),
+        case(left_out_of_a_second_half_and_steps_inside, LEFT_OUT),
+        case(left_out_in_a_checkpoint, LEFT_OUT),
+        case(left_out_is_given_gradients_after_its_step, LEFT_OUT),
         case(left_out_before_its_own_block, f"({LEFT_OUT}|not zeroed|were changed)"),
         case(left_out_after_its_own_block, f"({LEFT_OUT}|not zeroed|were changed)"),
         case(sharer_steps_inside, LEFT_OUT, shared=True, known=1),
         case(sharer_steps_after_a_delay, LEFT_OUT, shared=True, known=1),
         case(pass_after_a_step, LATE),
+        case(pass_between_the_steps_of_sharers, f"({LATE}|were changed)", shared=True),
         case(two_passes_and_steps, LATE),
         case(one_optimizer_in_two_hooks, LATE, shared=True),
         case(nested_blocks, "share weights", shared=True),
@@ -268,6 +357,36 @@ def test_an_optimizer_that_amp_was_never_given_is_told_of_if_only_the_masters_we
     with told(LEFT_OUT) if level == "O2" else contextlib.nullcontext():
         script.second.step()
     assert level == "O2" or close(script.a.weight, 0.3, 1e-6)
+
+
+@pytest.mark.parametrize(("habit", "cause"), [(plain_pass_inside, LEFT_OUT), (plain_pass_after_a_step, LATE)])
+def test_a_plain_pass_in_a_block_may_carry_its_scale_so_it_is_told_of_but_still_trains(amp, level, habit, cause):
+    want = Script().run(habit)
+    with told(cause):
+        assert close(Script(amp, level).run(habit), want, 2e-3)
+
+
+def test_an_average_that_is_written_as_an_optimizer_is_not_warned(amp, level):
+    class Average(torch.optim.Optimizer):
+        def step(self):
+            self.seen = self.param_groups[0]["params"][0].detach().clone()
+
+    script = Script(amp, level)
+    average = Average(script.a.parameters(), {})
+    script.back(total(script.a), script.first)
+    script.first.step()
+    average.step()
+    assert close(average.seen, 0.3, 1e-3)
+
+
+def test_a_scaled_loss_that_keeps_its_graph_keeps_no_other_weights(amp, level):
+    script = Script(amp, level)
+    with script.block(total(script.a), script.both) as scaled:
+        scaled.backward(retain_graph=True)
+    unused = weakref.ref(next(amp.master_params(script.second)))
+    del script
+    gc.collect()
+    assert unused() is None and scaled.grad_fn is not None
 
 
 def test_the_scaled_loss_may_be_saved_and_differentiated_after_its_block(amp, level):

@@ -20,66 +20,61 @@ from ..training.weights import Weights
 
 # These optimizers have stepped without amp ever being given them. Their cycles only collect stray gradients.
 _unattached: weakref.WeakKeyDictionary[Optimizer, Cycle] = weakref.WeakKeyDictionary()
+# A step from any other module may be a wrapper's, or may only average the weights.
+_READ_GRADIENTS = ("torch.optim.", "apex.optimizers.", "ampshim.builtin.optimizers.")
 
 
 def backward(call: Function, _: None, args: Args, kwargs: Kwargs) -> object:
     roots = args[0] if args else kwargs.get("tensors")
     cycles = [] if auditing.backward_calls else all_cycles()
-    for cycle in cycles:
-        if id(roots) in map(id, cycle.scaled_losses):
-            for block in cycle.blocks:
-                if block.scaled is roots:
-                    block.is_spent = not any([*args[2:4], kwargs.get("retain_graph"), kwargs.get("create_graph")])
-            resting = [each for each in cycles if each.blocks and each.phase not in SCALED_PHASES]
-            for each in Cycle.in_reach(resting, roots) if resting else ():
-                each.watch()
-            return _counted(call, args, kwargs)
-    if TORCH < (2, 3):
-        weight_cache.refill()
-    cycles = Cycle.in_reach([each for each in cycles if each.auditor.strays or each.blocks or each.is_scaled], roots)
-    for cycle in cycles:
-        just_noted = cycle.note_strays()
-        if cycle.auditor.strays:
-            cycle.auditor.forget_zeroed_strays(just_noted=just_noted)
+    is_scaled = any(id(roots) in map(id, cycle.scaled_losses) for cycle in cycles)
+    for block in {block for cycle in cycles for block in cycle.blocks}:
+        if block.scaled is roots:
+            block.is_spent = not any([*args[2:4], kwargs.get("retain_graph"), kwargs.get("create_graph")])
+        elif not is_scaled and block.thread == thread.number:
+            block.has_other_pass = True
+    exposed = [cycle for cycle in cycles if cycle.blocks and cycle.phase not in SCALED_PHASES]
+    exposed = Cycle.in_reach(exposed, roots) if exposed else exposed
+    for cycle in exposed:
         cycle.watch()
-    cycles = [cycle for cycle in cycles if cycle.blocks or cycle.is_scaled]
-    # A pass that is given its gradients is the second half of another, which may well be scaled.
-    is_whole = (args[1] if len(args) > 1 else kwargs.get("grad_tensors")) is None
-    if not cycles or not is_whole or in_backward():
-        return _counted(call, args, kwargs)
-    return _maybe_plain(cycles, roots, call, args, kwargs)
+    result = _counted(call, args, kwargs) if is_scaled else _maybe_plain(cycles, roots, call, args, kwargs)
+    for cycle in exposed:
+        # It has stepped inside its block. An optimizer that shares its weights may use them and zero them next.
+        if cycle.scaled_losses:
+            cycle.note_strays()
+    return result
 
 
 def _maybe_plain(cycles: list[Cycle], roots: object, call: Function, args: Args, kwargs: Kwargs) -> object:
-    """A plain pass leaves no strays. But if it adds to gradients that carry the scale, it is divided by that too."""
-    params = [param for cycle in cycles if cycle.is_scaled for param in cycle.weights.in_model()]
-    blocks = {block for cycle in cycles for block in cycle.blocks if block.thread == thread.number}
-    losses = {loss for cycle in cycles for loss in cycle.scaled_losses} | {block.scaled for block in blocks}
-    marks, is_plain = auditing.marks_of(params), True
-
-    def take_as(plain: bool) -> None:
-        nonlocal is_plain
-        is_plain = plain
-        for block in blocks:
-            block.is_in_plain_pass = plain
-
-    hooks = [loss.register_hook(lambda _: take_as(False)) for loss in losses if loss.requires_grad]
-    take_as(True)
+    """A plain pass that adds to gradients which carry the loss scale would be divided by that scale with them."""
+    if TORCH < (2, 3):
+        weight_cache.refill()
+    cycles = Cycle.in_reach([cycle for cycle in cycles if cycle.auditor.strays or cycle.is_scaled], roots)
+    for cycle in cycles:
+        if cycle.auditor.strays:
+            cycle.auditor.forget_zeroed_strays()
+    cycles = [cycle for cycle in cycles if cycle.is_scaled]
+    if not cycles or in_backward():
+        return _counted(call, args, kwargs)
+    params = [param for cycle in cycles for param in cycle.weights.in_model()]
+    marks, losses = auditing.marks_of(params), [loss for cycle in cycles for loss in cycle.scaled_losses]
+    reached: list[Tensor] = []
+    hooks = [loss.register_hook(reached.append) for loss in losses if loss.requires_grad]
     try:
         result = _counted(call, args, kwargs)
-        for cycle in cycles:
-            cycle.note_strays()
-        # Old torch adds to a gradient without raising its version.
-        leaves = auditing.leaves_of(roots) if is_plain and TORCH < (1, 6) else set()
-        if is_plain and (auditing.changed_since(params, marks) or not leaves.isdisjoint(map(id, params))):
-            warn_once(
-                "backward() ran on a loss that is not scaled, inside amp.scale_loss or after delay_unscale, so its "
-                "gradients will be divided by the loss scale. Call backward() on the loss that amp.scale_loss gives."
-            )
     finally:
-        take_as(False)
         for hook in hooks:
             hook.remove()
+    # A pass that is given its gradients is the second half of another, which may well be scaled.
+    if reached or (args[1] if len(args) > 1 else kwargs.get("grad_tensors")) is not None:
+        return result
+    # Old torch adds to a gradient without raising its version.
+    leaves = auditing.leaves_of(roots) if TORCH < (1, 6) else set()
+    if auditing.changed_since(params, marks) or not leaves.isdisjoint(map(id, params)):
+        warn_once(
+            "backward() ran on a loss that is not scaled, inside amp.scale_loss or after delay_unscale, so its "
+            "gradients will be divided by the loss scale. Call backward() on the loss that amp.scale_loss gives."
+        )
     return result
 
 
@@ -114,8 +109,9 @@ def _before_any_step(optimizer: Optimizer, args: Args, kwargs: Kwargs) -> None:
     # amp does not see this optimizer's zero_grad.
     cycle.auditor.forget_zeroed_strays(unless_as_left=True)
     cycle.auditor.before_step()
-    # A wrapper leaves the gradients to the optimizer inside it.
-    if _shares_scaled_gradients(cycle) and not any(map(cycle_of, vars(optimizer).values())):
+    cycle.watch()
+    module = str(getattr(type(optimizer).step, "__module__", ""))
+    if module.startswith(_READ_GRADIENTS) and _shares_scaled_gradients(cycle):
         warn_once(auditing.LEFT_OUT)
 
 

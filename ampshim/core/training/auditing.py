@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Sequence
+from typing import Any, Iterator, Sequence
 
 from torch import Tensor
 
@@ -49,17 +49,18 @@ class Block:
 
     # A pass has freed the scaled loss's graph, so no later one can use it.
     is_spent = False
-    # The pass under way has not come through a scaled loss.
-    is_in_plain_pass = False
+    # A pass has started from another tensor, which may carry the scale all the same.
+    has_other_pass = False
 
     def __init__(self, group: list[Weights], scaler: HostScaler, scaled: Tensor) -> None:
         self.group, self.scaler, self.scaled, self.thread = group, scaler, scaled, thread.number
 
-    def may_have_written(self, params: Sequence[Tensor]) -> bool:
-        """On another thread than the block's, the weights may be in the hands of a script's other loop."""
-        if self.is_in_plain_pass:
-            return False
-        return self.thread == thread.number or not leaves_of(self.scaled).isdisjoint(map(id, params))
+    def may_reach(self, params: Sequence[Tensor]) -> bool:
+        """Whether its passes may write to these weights. The script may have edited their gradients for other ends."""
+        is_here = self.thread == thread.number
+        if (is_here and self.has_other_pass) or not leaves_of(self.scaled).isdisjoint(map(id, params)):
+            return True
+        return is_here and any("Checkpoint" in type(node).__name__ for node in _nodes_of([self.scaled]))
 
 
 class Auditor:
@@ -87,41 +88,41 @@ class Auditor:
         self.is_due = self.steps < _FIRST or self.steps % _EVERY == 0 or self.steps - self._last_called < _FIRST
         self._has_looked &= not self.is_due
 
-    def watch(self, weights: Weights) -> None:
-        if self._watched is None:
-            params = weights.in_model()
-            self._watched = params, marks_of(params)
+    def watch(self, params: list[Tensor]) -> None:
+        self._watched = self._watched or (params, marks_of(params))
 
     def stop_watching(self) -> None:
         self._watched = None
 
-    def note_strays(self, weights: Weights, blocks: Sequence[Block]) -> HostScaler | None:
-        """Stop watching. If one of these blocks has changed the gradients, returns its scaler."""
+    def note_strays(self, weights: Weights, blocks: Sequence[Block], *, if_reached: bool) -> HostScaler | None:
+        """Stop watching. If one of these blocks may have changed the gradients, returns its scaler."""
         watched, self._watched = self._watched, None
         changed = changed_since(*watched) if watched else []
-        blocks = [block for block in blocks if block.may_have_written(changed)] if changed else []
+        blocks = [block for block in blocks if not if_reached or block.may_reach(changed)] if changed else []
         if not blocks:
             return None
-        groups = [each for block in blocks for each in block.group]
-        seen_to = {id(param) for each in groups if each is not weights for param in each.in_model() + each.updated()}
+        own = [each for block in blocks if weights in block.group for each in block.group]
+        others = [each for block in blocks if weights not in block.group for each in block.group]
+        seen_to = {id(param) for each in others for param in each.in_model() + each.updated()}
+        changed = [param for param in changed if id(param) not in seen_to]
         # With `[]` for its optimizers, the script unscales the gradients itself, but cannot bring them to the masters.
-        if groups or weights.keeps_masters:
-            self._cause = LATE if weights in groups else LEFT_OUT
-            self._add_strays([param for param in changed if id(param) not in seen_to])
+        if own or others or weights.keeps_masters:
+            self._add_strays(changed, LATE if own else LEFT_OUT)
+        # Another optimizer of its own block counts on this one to unscale the weights that they share.
+        shared = {id(param) for each in own if each is not weights for param in each.in_model()}
+        if shared and _any_nonzero([param.grad for param in changed if id(param) in shared and param.grad is not None]):
+            warn_once(LATE)
         return blocks[-1].scaler
 
-    def _add_strays(self, params: Sequence[Tensor]) -> None:
-        self._stray_marks = self._stray_marks if self.strays else {}
+    def _add_strays(self, params: Sequence[Tensor], cause: str) -> None:
+        self._stray_marks, self._cause = self._stray_marks if self.strays else {}, cause
         self.strays += [param for param in params if id(param) not in self._stray_marks]
         self._stray_marks.update({id(param): mark(param.grad) for param in params if param.grad is not None})
 
-    def forget_zeroed_strays(self, *, unless_as_left: bool = False, just_noted: bool = False) -> None:
-        """With `unless_as_left`, any change that leaves a trace counts as zeroing.
-
-        Strays that were `just_noted` may have been zeroed before that.
-        """
+    def forget_zeroed_strays(self, *, unless_as_left: bool = False) -> None:
+        """With `unless_as_left`, any change that leaves a trace counts as zeroing."""
         held = [(each, each.grad) for each in self.strays if each.grad is not None]
-        touched = [grad for each, grad in held if just_noted or not is_as_marked(grad, self._stray_marks[id(each)])]
+        touched = [grad for each, grad in held if not is_as_marked(grad, self._stray_marks[id(each)])]
         gone = set(map(id, touched)) if unless_as_left or not _any_nonzero(touched) else ()
         self.strays = [each for each, grad in held if id(grad) not in gone]
         self._stray_marks = {id(each): self._stray_marks[id(each)] for each in self.strays}
@@ -170,6 +171,10 @@ class Auditor:
                     self._has_looked = grads is dropped
         return bool(strays) and not self._has_looked
 
+    def left_out(self) -> list[Tensor]:
+        """The strays of passes that this optimizer had no part in."""
+        return list(self.strays) if self._cause is LEFT_OUT else []
+
     def before_step(self) -> list[Tensor]:
         """Returns the weights that still hold another pass's scaled gradients."""
         strays, self.strays = self.strays, []
@@ -186,16 +191,19 @@ def _any_nonzero(grads: Sequence[Tensor]) -> bool:
 
 def leaves_of(losses: object) -> set[int]:
     """The ids of the weights that a pass from these losses reaches. A reentrant checkpoint hides those inside it."""
-    roots, seen = tensors_in(losses), {None}
+    roots = tensors_in(losses)
+    return {id(node.variable) for node in _nodes_of(roots) if hasattr(node, "variable")}.union(map(id, roots))
+
+
+def _nodes_of(roots: Sequence[Tensor]) -> Iterator[Any]:
     nodes: list[Any] = [root.grad_fn for root in roots]
-    leaves = {id(root) for root in roots}
+    seen = {None}
     while nodes:
         node = nodes.pop()
         if node not in seen:
             seen.add(node)
             nodes += [before for before, _ in node.next_functions]
-            leaves.update([id(node.variable)] if hasattr(node, "variable") else ())
-    return leaves
+            yield node
 
 
 def marks_of(params: Sequence[Tensor]) -> list[Mark | None]:

@@ -7,7 +7,7 @@ from typing import Sequence
 
 from torch import Tensor
 
-from ..base.compat import untracked
+from ..base.compat import in_backward, untracked
 from ..base.messages import warn_once
 from ..base.protocols import Scale
 from ..base.state import thread
@@ -118,37 +118,40 @@ class Cycle:
         own = {id(param) for cycle in group for param in cycle.weights.in_model()} if among else set()
         return [cycle for cycle in among if not own.isdisjoint(map(id, cycle.weights.in_model()))]
 
+    def _unscaled_by_its_pass(self) -> list[Tensor]:
+        return [*self._direct, *[master.param for master in self._masters]]
+
     def watch(self) -> None:
         """No open block would unscale what its passes add from now on."""
         if self.blocks and self.phase not in SCALED_PHASES:
-            self.auditor.watch(self.weights)
+            self.auditor.watch(self._unscaled_by_its_pass() if self.scaled_losses else self.weights.in_model())
 
-    def note_strays(self) -> bool:
-        """Note what the open blocks have added since `watch`. Returns whether there was any."""
-        scaler = self.auditor.note_strays(self.weights, self.blocks)
+    def note_strays(self, *, if_reached: bool = True) -> None:
+        """Note what the open blocks have added since `watch`. Unless `if_reached`, any change counts as theirs."""
+        scaler = self.auditor.note_strays(self.weights, self.blocks, if_reached=if_reached)
         self.scaler = self.scaler or scaler
-        return scaler is not None
 
-    def _rest(self) -> None:
-        """The gradients are the script's to edit, and are watched again at its next pass, or at once in a hook."""
-        if auditing.backward_calls:
+    def _watch_again(self) -> None:
+        """After a step in its own block, the gradients are the script's to edit until the next pass."""
+        if auditing.backward_calls or not self.scaled_losses:
             self.watch()
 
-    @staticmethod
-    def _unscale_shared(group: Sequence[Cycle], blocks: Sequence[auditing.Block] = ()) -> None:
-        """Another optimizer may have left its scale on the gradient of a weight that the group is about to use.
+    def _owes(self, group: Sequence[Cycle]) -> bool:
+        """Whether its open block is to unscale a gradient that the group is about to step with."""
+        owned = set(map(id, self._unscaled_by_its_pass()))
+        return (self.is_on_this_thread or in_backward()) and any(
+            id(param) in owned and param.grad is not None for cycle in group for param in cycle.weights.in_model()
+        )
 
-        Those that these open `blocks` were given are unscaled too.
-        """
-        given = [weights for block in blocks for weights in block.group]
-        scaled = [
-            cycle
-            for cycle in Cycle.outside(group)
-            if cycle.phase is Phase.SCALED or (cycle.phase is Phase.IN_BLOCK and cycle.weights in given)
-        ]
-        for cycle in Cycle.sharing(group, scaled) if scaled else ():
+    @staticmethod
+    def _unscale_shared(group: Sequence[Cycle], *, at_step: bool = False) -> None:
+        """Another optimizer may have left its scale on the gradient of a weight that the group is about to use."""
+        others = Cycle.outside(group)
+        delayed = Cycle.sharing(group, [cycle for cycle in others if cycle.phase is Phase.SCALED])
+        owing = [cycle for cycle in others if cycle.phase is Phase.IN_BLOCK and cycle._owes(group)] if at_step else []
+        for cycle in delayed + owing:
             cycle.unscale(None)
-            cycle._rest()
+            cycle._watch_again()
             for each in group:
                 each.doubt(cycle.scaler)
 
@@ -236,8 +239,9 @@ class Cycle:
             cycle.unscale(check)
         if check is not None and ranks.sharded:
             ranks.agree(check, [cycle.weights for cycle in group])
-        found: bool | Tensor = check is not None and (bool(counted) or not counts) and check.found()
-        if (counts and not counted) or (found and True not in counted):
+        counts = counts and not counted
+        found: bool | Tensor = not counts and check is not None and check.found()
+        if counts or (found and True not in counted):
             found = scaler.update(check, loss)
             counted.append(found is True)
         for cycle in group:
@@ -251,15 +255,17 @@ class Cycle:
 
     def complete(self) -> None:
         """Do what `scale_loss` was told to put off, so that no step sees scaled or unchecked gradients."""
+        left_out = self.auditor.left_out()
         if self.blocks:
             self.note_strays()
         if len(_cycles.references) > 1:
-            Cycle._unscale_shared([self], self.blocks)
+            Cycle._unscale_shared([self], at_step=True)
         strays = self.auditor.before_step() if self.auditor.strays else []
         if strays:
             self.doubt(None)
         if self.phase is Phase.EMPTY:
-            self._take_plain(strays)
+            # Other strays may come from a plain pass inside a block, so the step uses them.
+            self._take_plain(left_out if strays else [])
         elif self.phase is Phase.UNSCALED and self.weights.masters:
             self.auditor.check_edits(self.weights.masters, at_step=not strays)
             accumulation.drop_discarded(self.weights.masters)
@@ -329,4 +335,4 @@ class Cycle:
             if not master.shared:
                 master.value.grad = None
         if self.blocks:
-            self._rest()
+            self._watch_again()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import weakref
 from typing import Iterator
 
 import torch
@@ -105,12 +106,8 @@ def _block(
     scale = scaler.scale()
     Cycle.open(cycles, host, scale, delayed=delay_unscale)
     try:
-        block, watched = auditing.Block([each.weights for each in cycles], host, scaled_for(cycles, loss, scale)), []
-        if isinstance(scale, Tensor) or scale != 1:
-            watched = cycles + Cycle.in_reach(others, loss) if others else cycles
-        for cycle in watched:
-            cycle.blocks.append(block)
-            cycle.watch()
+        block = auditing.Block([cycle.weights for cycle in cycles], host, scaled_for(cycles, loss, scale))
+        watched = _watch(block, cycles, others) if isinstance(scale, Tensor) or scale != 1 else {}
         try:
             yield block.scaled
         finally:
@@ -135,30 +132,47 @@ def _block(
             cycle.unscale(None, reduced=reduced)
 
 
-def _close(block: auditing.Block, cycles: list[Cycle], watched: list[Cycle]) -> None:
+def _watch(block: auditing.Block, cycles: list[Cycle], others: list[Cycle]) -> dict[Cycle, int]:
+    """Returns the cycles that the block may reach, each with its count of passes."""
+    watched = cycles + Cycle.in_reach(others, block.scaled) if others else cycles
+    for cycle in watched:
+        cycle.blocks.append(block)
+        cycle.watch()
+    return {cycle: cycle.passes for cycle in watched}
+
+
+def _close(block: auditing.Block, cycles: list[Cycle], watched: dict[Cycle, int]) -> None:
     for cycle in cycles:
         cycle.close()
     exposed = [cycle for cycle in watched if cycle.phase not in SCALED_PHASES]
     # Another thread may have taken one over since.
-    for cycle in Cycle.in_reach(exposed, block.scaled) if exposed else ():
-        cycle.note_strays()
+    exposed = Cycle.in_reach(exposed, block.scaled) if exposed else exposed
+    for cycle in exposed:
+        # After a block of its own inside this one, the script has reason to edit its gradients.
+        cycle.note_strays(if_reached=cycle.passes != watched[cycle])
     for cycle in watched:
         cycle.auditor.stop_watching()
         cycle.blocks.remove(block)
+        # A block around this one goes on.
+        if cycle.blocks and cycle in exposed and cycle not in cycles:
+            cycle.watch()
     if cycles and watched and not block.is_spent and block.scaled.grad_fn is not None:
         # torch.save would warn of a hook on the tensor itself.
-        block.scaled.grad_fn.register_hook(functools.partial(_warn_if_late, cycles))
+        block.scaled.grad_fn.register_hook(functools.partial(_warn_if_late, list(map(weakref.ref, cycles))))
 
 
-def _warn_if_late(cycles: list[Cycle], *_: object) -> None:
+def _warn_if_late(references: list[weakref.ref[Cycle]], *_: object) -> None:
     """A pass has come through the scaled loss of a block that has ended. `autograd.grad` writes no gradient."""
-    if auditing.backward_calls and not all(cycle.is_scaled for cycle in cycles):
+    cycles = [reference() for reference in references]
+    if auditing.backward_calls and any(cycle is not None and not cycle.is_scaled for cycle in cycles):
         warn_once(auditing.LATE)
 
 
 def _check_nesting(cycles: list[Cycle], others: list[Cycle]) -> None:
     around = [cycle for cycle in others if cycle.phase is Phase.IN_BLOCK and cycle.is_on_this_thread]
-    if around and any(cycle.has_scale or cycle.weights.masters for cycle in Cycle.sharing(cycles, around)):
+    around = [cycle for cycle in around if cycle.has_scale or cycle.weights.masters]
+    trained = {id(param) for cycle in around for param in cycle.weights.in_model() if param.requires_grad}
+    if trained and any(id(param) in trained for cycle in cycles for param in cycle.weights.in_model()):
         warn_once(
             "this amp.scale_loss is inside another, and their optimizers share weights, whose gradients both blocks "
             "will unscale. Give one block all the optimizers, or put one block after the other."
