@@ -11,10 +11,11 @@ from torch.utils.checkpoint import checkpoint
 
 from ampshim.core.base.compat import TORCH
 
-from ..support.kit import close, constant, levels, needs_torch, ones, sgd, told, total, unwarned
+from ..support.kit import back, close, constant, levels, needs_torch, ones, scale, sgd, told, total, unwarned
 
 pytestmark = [needs_torch(1, 13), unwarned, levels("O1", "O2")]
 LEFT_OUT, LATE = "no amp.scale_loss for this optimizer", "after a step inside amp.scale_loss"
+SHARED = "another optimizer of the same weights"
 
 
 class Script:
@@ -195,6 +196,26 @@ def left_out_is_given_gradients_after_its_step(s):
     use(s.second)
 
 
+def left_out_of_an_inner_loss(s):
+    with s.block(total(s.a), s.first), s.block(s.loss(), s.first) as inner:
+        inner.backward()
+        use(s.second)
+
+
+def inner_pass_after_the_blocks(s):
+    with s.block(total(s.a), s.first) as outer, s.block(s.a.weight.float().sum(), s.first) as inner:
+        outer.backward()
+    inner.backward()
+    s.first.step()
+
+
+def left_out_sharer_steps_after_a_late_pass(s):
+    with s.block(total(s.a), s.first) as scaled:
+        use(s.first)
+        scaled.backward()
+    use(s.second)
+
+
 def pass_between_the_steps_of_sharers(s):
     with s.block(s.a.weight.float().sum(), s.both) as scaled:
         scaled.backward(retain_graph=True)
@@ -297,11 +318,9 @@ def case(habit, *rest, **options):
     [
         case(steps_inside),
         case(steps_inside, shared=True),
-        case(steps_inside_in_reverse, shared=True),
-        case(steps_inside_in_reverse, shared=True, loss_scale=1.0),
+        case(steps_inside_in_reverse),
         case(one_step_inside),
         case(steps_in_hooks),
-        case(sharer_steps_inside, shared=True),
         case(sharer_steps_after_a_delay, shared=True),
         case(earlier_gradients_are_used_inside),
         case(own_block_and_clip_inside),
@@ -334,10 +353,15 @@ def test_a_habit_is_right_and_not_warned(amp, level, habit, options):
         case(left_out_is_given_gradients_after_its_step, LEFT_OUT),
         case(left_out_before_its_own_block, f"({LEFT_OUT}|not zeroed|were changed)"),
         case(left_out_after_its_own_block, f"({LEFT_OUT}|not zeroed|were changed)"),
+        case(left_out_of_an_inner_loss, LEFT_OUT),
+        case(steps_inside_in_reverse, SHARED, shared=True),
+        case(sharer_steps_inside, SHARED, shared=True),
+        case(left_out_sharer_steps_after_a_late_pass, SHARED, shared=True),
+        case(inner_pass_after_the_blocks, f"({LATE}|were changed)"),
         case(sharer_steps_inside, LEFT_OUT, shared=True, known=1),
         case(sharer_steps_after_a_delay, LEFT_OUT, shared=True, known=1),
         case(pass_after_a_step, LATE),
-        case(pass_between_the_steps_of_sharers, f"({LATE}|were changed)", shared=True),
+        case(pass_between_the_steps_of_sharers, f"({SHARED}|were changed)", shared=True),
         case(two_passes_and_steps, LATE),
         case(one_optimizer_in_two_hooks, LATE, shared=True),
         case(nested_blocks, "share weights", shared=True),
@@ -409,6 +433,30 @@ def test_a_step_that_was_skipped_inside_the_block_does_not_cost_the_next_one(amp
         for optimizer in script.both:
             optimizer.zero_grad()
     assert close(script.a.weight, 0.3, 1e-3) and close(script.b.weight, 0.3, 1e-3)
+
+
+def test_with_no_scale_a_step_in_the_block_is_told_of_only_if_it_lacks_a_masters_gradient(amp, level):
+    want = Script(shared=True).run(steps_inside_in_reverse)
+    with told(SHARED) if level == "O2" else contextlib.nullcontext():
+        got = Script(amp, level, shared=True, loss_scale=1.0).run(steps_inside_in_reverse)
+    assert close(got, want, 2e-3) is (level == "O1")
+
+
+def test_a_sharers_step_in_a_hook_leaves_the_rest_of_the_pass_alone(amp, level):
+    script = Script(amp, level, shared=True)
+    with told(SHARED), stepping_at(script.a, script.first):
+        script.back(script.b(ones()).float().sum() + total(script.a), script.second)
+    script.second.step()
+    assert close(script.b.weight, 0.3, 1e-3)
+
+
+def test_left_out_sharers_are_kept_from_a_delayed_overflow_which_lowers_the_scale(amp, level):
+    nets = [constant(), constant()]
+    optimizers = [sgd(net.parameters()) for net in nets] + [sgd([net.weight for net in nets])]
+    amp.initialize(nets, optimizers, opt_level=level, max_loss_scale=8.0, verbosity=0)
+    back(amp, total(nets[0], float("inf")) + total(nets[1], float("inf")), optimizers[2], delay_unscale=True)
+    use(*optimizers[:2])
+    assert scale(amp) == 4 and all(close(net.weight, 0.5) for net in nets)
 
 
 def delayed(s):

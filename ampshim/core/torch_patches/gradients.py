@@ -27,22 +27,17 @@ _READ_GRADIENTS = ("torch.optim.", "apex.optimizers.", "ampshim.builtin.optimize
 def backward(call: Function, _: None, args: Args, kwargs: Kwargs) -> object:
     roots = args[0] if args else kwargs.get("tensors")
     cycles = [] if auditing.backward_calls else all_cycles()
-    is_scaled = any(id(roots) in map(id, cycle.scaled_losses) for cycle in cycles)
+    scaled_for = [cycle.weights for cycle in cycles if id(roots) in map(id, cycle.scaled_losses)]
     for block in {block for cycle in cycles for block in cycle.blocks}:
         if block.scaled is roots:
             block.is_spent = not any([*args[2:4], kwargs.get("retain_graph"), kwargs.get("create_graph")])
-        elif not is_scaled and block.thread == thread.number:
+        # A pass of other optimizers' block is that block's business.
+        elif block.thread == thread.number and (not scaled_for or scaled_for[0] in block.group):
             block.has_other_pass = True
     exposed = [cycle for cycle in cycles if cycle.blocks and cycle.phase not in SCALED_PHASES]
-    exposed = Cycle.in_reach(exposed, roots) if exposed else exposed
-    for cycle in exposed:
+    for cycle in Cycle.in_reach(exposed, roots) if exposed else ():
         cycle.watch()
-    result = _counted(call, args, kwargs) if is_scaled else _maybe_plain(cycles, roots, call, args, kwargs)
-    for cycle in exposed:
-        # It has stepped inside its block. An optimizer that shares its weights may use them and zero them next.
-        if cycle.scaled_losses:
-            cycle.note_strays()
-    return result
+    return _counted(call, args, kwargs) if scaled_for else _maybe_plain(cycles, roots, call, args, kwargs)
 
 
 def _maybe_plain(cycles: list[Cycle], roots: object, call: Function, args: Args, kwargs: Kwargs) -> object:
@@ -111,18 +106,14 @@ def _before_any_step(optimizer: Optimizer, args: Args, kwargs: Kwargs) -> None:
     cycle.auditor.before_step()
     cycle.watch()
     module = str(getattr(type(optimizer).step, "__module__", ""))
-    if module.startswith(_READ_GRADIENTS) and _shares_scaled_gradients(cycle):
+    if module.startswith(_READ_GRADIENTS) and (
+        cycle.shares_pending_gradients() or (by_weight and any(map(_is_left_scaled, cycle.weights.in_model())))
+    ):
         warn_once(auditing.LEFT_OUT)
 
 
-def _shares_scaled_gradients(cycle: Cycle) -> bool:
-    """Whether its weights are another optimizer's too, which has yet to unscale them, or unscales only for masters."""
-    scaled = {id(param) for each in all_cycles() if each.is_scaled for param in each.weights.in_model()}
-    params = cycle.weights.in_model() if scaled or by_weight else []
-    return any(id(param) in scaled or _is_left_scaled(param) for param in params if param.grad is not None)
-
-
 def _is_left_scaled(param: Tensor) -> bool:
+    """Whether another optimizer has unscaled the weight's gradient for its master alone."""
     master = find(param)
     if master is None or master.zeroed or param.grad is None or not is_as_marked(param.grad, master.grad_mark):
         return False

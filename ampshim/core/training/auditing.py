@@ -39,6 +39,10 @@ LATE = (
     "an optimizer got gradients after a step inside amp.scale_loss, or from a backward() after the block, so they are "
     "not unscaled and it cannot learn rightly. Run all of backward() inside the block, and step after that."
 )
+SHARED = (
+    "an optimizer has stepped with gradients that another optimizer of the same weights had yet to unscale, so it "
+    "cannot learn rightly. Run all of backward() inside amp.scale_loss, and step both optimizers after the block."
+)
 
 # This has an item for each call of backward() that is under way. A checkpoint makes one inside another.
 backward_calls: list[None] = []
@@ -101,17 +105,13 @@ class Auditor:
         blocks = [block for block in blocks if not if_reached or block.may_reach(changed)] if changed else []
         if not blocks:
             return None
-        own = [each for block in blocks if weights in block.group for each in block.group]
+        is_own = any(weights in block.group for block in blocks)
         others = [each for block in blocks if weights not in block.group for each in block.group]
         seen_to = {id(param) for each in others for param in each.in_model() + each.updated()}
         changed = [param for param in changed if id(param) not in seen_to]
         # With `[]` for its optimizers, the script unscales the gradients itself, but cannot bring them to the masters.
-        if own or others or weights.keeps_masters:
-            self._add_strays(changed, LATE if own else LEFT_OUT)
-        # Another optimizer of its own block counts on this one to unscale the weights that they share.
-        shared = {id(param) for each in own if each is not weights for param in each.in_model()}
-        if shared and _any_nonzero([param.grad for param in changed if id(param) in shared and param.grad is not None]):
-            warn_once(LATE)
+        if is_own or others or weights.keeps_masters:
+            self._add_strays(changed, LATE if is_own else LEFT_OUT)
         return blocks[-1].scaler
 
     def _add_strays(self, params: Sequence[Tensor], cause: str) -> None:
@@ -123,7 +123,7 @@ class Auditor:
         """With `unless_as_left`, any change that leaves a trace counts as zeroing."""
         held = [(each, each.grad) for each in self.strays if each.grad is not None]
         touched = [grad for each, grad in held if not is_as_marked(grad, self._stray_marks[id(each)])]
-        gone = set(map(id, touched)) if unless_as_left or not _any_nonzero(touched) else ()
+        gone = set(map(id, touched)) if unless_as_left or not any_nonzero(touched) else ()
         self.strays = [each for each, grad in held if id(grad) not in gone]
         self._stray_marks = {id(each): self._stray_marks[id(each)] for each in self.strays}
 
@@ -166,7 +166,7 @@ class Auditor:
         if (dropped or strays) and not self._has_looked:
             self._has_looked = True
             for grads, message in ((dropped, _DROPPED), (strays, self._cause)):
-                if _any_nonzero(grads):
+                if any_nonzero(grads):
                     warn_once(message)
                     self._has_looked = grads is dropped
         return bool(strays) and not self._has_looked
@@ -175,16 +175,24 @@ class Auditor:
         """The strays of passes that this optimizer had no part in."""
         return list(self.strays) if self._cause is LEFT_OUT else []
 
+    def late(self, *, is_in_block: bool) -> list[tuple[Tensor, Mark | None]]:
+        """The weights that got gradients after a step in their block, unless the gradient is still as marked.
+
+        It reads no gradient, so any thread may ask.
+        """
+        watched = self._watched if is_in_block else None
+        return [*zip(*watched or ()), *[(param, None) for param in self.strays if self._cause is LATE]]
+
     def before_step(self) -> list[Tensor]:
         """Returns the weights that still hold another pass's scaled gradients."""
         strays, self.strays = self.strays, []
-        if not _any_nonzero([param.grad for param in strays if param.grad is not None]):
+        if not any_nonzero([param.grad for param in strays if param.grad is not None]):
             return []
         warn_once(self._cause)
         return strays
 
 
-def _any_nonzero(grads: Sequence[Tensor]) -> bool:
+def any_nonzero(grads: Sequence[Tensor]) -> bool:
     with bookkeeping():
         return any_true([(grad._values() if grad.is_sparse else grad) != 0 for grad in grads])
 

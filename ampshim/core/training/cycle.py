@@ -7,7 +7,7 @@ from typing import Sequence
 
 from torch import Tensor
 
-from ..base.compat import in_backward, untracked
+from ..base.compat import Mark, is_as_marked, untracked
 from ..base.messages import warn_once
 from ..base.protocols import Scale
 from ..base.state import thread
@@ -131,37 +131,40 @@ class Cycle:
         scaler = self.auditor.note_strays(self.weights, self.blocks, if_reached=if_reached)
         self.scaler = self.scaler or scaler
 
-    def _watch_again(self) -> None:
-        """After a step in its own block, the gradients are the script's to edit until the next pass."""
-        if auditing.backward_calls or not self.scaled_losses:
-            self.watch()
+    def _pending_for(self, user: Cycle) -> list[tuple[Tensor, Mark | None]]:
+        """Weights whose gradients this optimizer's pass has left unfit for the other's step, unless as marked."""
+        if self.phase is not Phase.IN_BLOCK and self.phase is not Phase.SCALED:
+            return self.auditor.late(is_in_block=bool(self.scaled_losses))
+        # With no scale, all that is missing is on the masters. An optimizer with no pass of its own fetches that.
+        if not self.has_scale:
+            return [] if user.phase is Phase.EMPTY else [(master.param, None) for master in self._masters]
+        return [(param, None) for param in self._unscaled_by_its_pass()]
 
-    def _owes(self, group: Sequence[Cycle]) -> bool:
-        """Whether its open block is to unscale a gradient that the group is about to step with."""
-        owned = set(map(id, self._unscaled_by_its_pass()))
-        return (self.is_on_this_thread or in_backward()) and any(
-            id(param) in owned and param.grad is not None for cycle in group for param in cycle.weights.in_model()
-        )
+    def shares_pending_gradients(self) -> bool:
+        """Whether a step now would use gradients that it is another optimizer's part to unscale."""
+        pending = [each for cycle in Cycle.outside([self]) for each in cycle._pending_for(self)]
+        own = set(map(id, self.weights.in_model())) if pending else ()
+        held = [(param.grad, marked) for param, marked in pending if id(param) in own]
+        grads = [grad for grad, marked in held if grad is not None and not is_as_marked(grad, marked)]
+        return bool(grads) and auditing.any_nonzero(grads)
 
     @staticmethod
-    def _unscale_shared(group: Sequence[Cycle], *, at_step: bool = False) -> None:
-        """Another optimizer may have left its scale on the gradient of a weight that the group is about to use."""
-        others = Cycle.outside(group)
-        delayed = Cycle.sharing(group, [cycle for cycle in others if cycle.phase is Phase.SCALED])
-        owing = [cycle for cycle in others if cycle.phase is Phase.IN_BLOCK and cycle._owes(group)] if at_step else []
-        for cycle in delayed + owing:
-            cycle.unscale(None)
-            cycle._watch_again()
-            for each in group:
-                each.doubt(cycle.scaler)
+    def _delayed_sharers(group: Sequence[Cycle]) -> list[Cycle]:
+        """Other optimizers that have left their scale on the gradient of a weight that the group is about to use."""
+        return Cycle.sharing(group, [cycle for cycle in Cycle.outside(group) if cycle.phase is Phase.SCALED])
+
+    def _doubt_sharers(self) -> None:
+        for cycle in Cycle.sharing([self], Cycle.outside([self])):
+            cycle.doubt(self.scaler)
 
     @staticmethod
     def open(group: Sequence[Cycle], scaler: HostScaler, scale: Scale, *, delayed: bool) -> None:
         """Get some optimizers ready for a pass whose gradients carry `scale`. The first to list a weight sees to it."""
         taken: set[int] | None = set() if len(group) > 1 else None
         shares = [(cycle, *cycle.weights.for_pass(taken)) for cycle in group]
-        if len(_cycles.references) > 1:
-            Cycle._unscale_shared(group)
+        for cycle in Cycle._delayed_sharers(group) if len(_cycles.references) > 1 else ():
+            cycle.unscale(None)
+            cycle._doubt_sharers()
         for cycle, direct, masters in shares:
             cycle.claim()
             if cycle.blocks:
@@ -259,7 +262,11 @@ class Cycle:
         if self.blocks:
             self.note_strays()
         if len(_cycles.references) > 1:
-            Cycle._unscale_shared([self], at_step=True)
+            for cycle in Cycle._delayed_sharers([self]):
+                assert cycle.scaler is not None
+                Cycle.settle([cycle], cycle.scaler)
+            if self.shares_pending_gradients():
+                warn_once(auditing.SHARED)
         strays = self.auditor.before_step() if self.auditor.strays else []
         if strays:
             self.doubt(None)
@@ -334,5 +341,6 @@ class Cycle:
             # The gradient of a shared master waits for its other optimizer.
             if not master.shared:
                 master.value.grad = None
-        if self.blocks:
-            self._watch_again()
+        # After a step in its own block, the gradients are the script's to edit until the next pass.
+        if self.blocks and (auditing.backward_calls or not self.scaled_losses):
+            self.watch()

@@ -142,6 +142,8 @@ def _watch(block: auditing.Block, cycles: list[Cycle], others: list[Cycle]) -> d
 
 
 def _close(block: auditing.Block, cycles: list[Cycle], watched: dict[Cycle, int]) -> None:
+    # The first is this block's loss, and the others are those of blocks inside it.
+    usable = cycles[0].scaled_losses[block.is_spent :] if cycles and watched else []
     for cycle in cycles:
         cycle.close()
     exposed = [cycle for cycle in watched if cycle.phase not in SCALED_PHASES]
@@ -156,9 +158,9 @@ def _close(block: auditing.Block, cycles: list[Cycle], watched: dict[Cycle, int]
         # A block around this one goes on.
         if cycle.blocks and cycle in exposed and cycle not in cycles:
             cycle.watch()
-    if cycles and watched and not block.is_spent and block.scaled.grad_fn is not None:
-        # torch.save would warn of a hook on the tensor itself.
-        block.scaled.grad_fn.register_hook(functools.partial(_warn_if_late, list(map(weakref.ref, cycles))))
+    # torch.save would warn of a hook on the tensor itself.
+    for node in filter(None, [loss.grad_fn for loss in usable]):
+        node.register_hook(functools.partial(_warn_if_late, list(map(weakref.ref, cycles))))
 
 
 def _warn_if_late(references: list[weakref.ref[Cycle]], *_: object) -> None:
