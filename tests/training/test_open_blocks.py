@@ -128,6 +128,7 @@ def sharers_block_after_a_step(s):
         scaled.backward()
         use(s.first)
         s.back(s.loss(), s.second)
+        torch.nn.utils.clip_grad_value_([s.a.weight, s.b.weight], 1.0)
     use(s.second)
 
 

@@ -155,8 +155,8 @@ def _close(block: auditing.Block, cycles: list[Cycle], watched: dict[Cycle, int]
     for cycle in watched:
         cycle.auditor.stop_watching()
         cycle.blocks.remove(block)
-        # A block around this one goes on.
-        if cycle.blocks and cycle in exposed and cycle not in cycles:
+        # A block around this one goes on watching those that both leave out.
+        if cycle.blocks and cycle in exposed and cycle not in cycles and not cycle.scaled_losses:
             cycle.watch()
     # torch.save would warn of a hook on the tensor itself.
     for node in filter(None, [loss.grad_fn for loss in usable]):
