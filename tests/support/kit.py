@@ -25,6 +25,9 @@ def levels(*names):
     return pytest.mark.parametrize("level", names or LEVELS)
 
 
+SCALED = levels("O1", "O2")
+
+
 def needs_torch(*version):
     return pytest.mark.skipif(version > TORCH, reason=f"needs torch {'.'.join(map(str, version))}")
 

@@ -12,11 +12,11 @@ from torch.nn.utils import clip_grad_norm_
 from ampshim.core.base.compat import TORCH
 
 from ..support.kit import (
+    SCALED,
     back,
     close,
     constant,
     initialize,
-    levels,
     needs_torch,
     ones,
     scale,
@@ -28,7 +28,6 @@ from ..support.kit import (
 )
 
 pytestmark = [needs_torch(1, 13), unwarned]
-SCALED = levels("O1", "O2")
 
 
 @contextlib.contextmanager

@@ -11,9 +11,9 @@ from torch.utils.checkpoint import checkpoint
 
 from ampshim.core.base.compat import TORCH
 
-from ..support.kit import back, close, constant, levels, needs_torch, ones, scale, sgd, told, total, unwarned
+from ..support.kit import SCALED, back, close, constant, needs_torch, ones, scale, sgd, told, total, unwarned
 
-pytestmark = [needs_torch(1, 13), unwarned, levels("O1", "O2")]
+pytestmark = [needs_torch(1, 13), unwarned, SCALED]
 LEFT_OUT, LATE = "no amp.scale_loss for this optimizer", "after a step inside amp.scale_loss"
 SHARED = "another optimizer of the same weights"
 
@@ -175,7 +175,8 @@ def left_out_of_a_second_half(s, inside=False):
     with s.block(s.a(cut).float().sum(), s.first) as scaled:
         scaled.backward()
         (hidden * cut.grad).float().sum().backward()
-        use(*s.both[: 2 * inside])
+        if inside:
+            use(*s.both)
     use(*s.both)
 
 

@@ -9,9 +9,20 @@ from torch import nn
 
 from ampshim.core.training import unscaling
 
-from ..support.kit import back, builtin_only, close, initialize, levels, needs_torch, ones, scale, sgd, total, train
-
-SCALED = levels("O1", "O2")
+from ..support.kit import (
+    SCALED,
+    back,
+    builtin_only,
+    close,
+    initialize,
+    levels,
+    needs_torch,
+    ones,
+    scale,
+    sgd,
+    total,
+    train,
+)
 
 
 def bias_grad(amp, optimizer):

@@ -12,11 +12,11 @@ from torch import nn
 from ampshim.core.copies.flats import Flat
 
 from ..support.kit import (
+    SCALED,
     back,
     close,
     constant,
     initialize,
-    levels,
     needs_torch,
     ones,
     scale,
@@ -28,7 +28,6 @@ from ..support.kit import (
 )
 
 pytestmark = unwarned
-SCALED = levels("O1", "O2")
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import weakref
 import torch
 from torch import Tensor
 
-from ..base.compat import Mark
+from ..base.compat import Mark, is_as_marked
 from ..base.protocols import Scale
 from .records import MOST_COPIED, bookkeeping, column_sums, differs, has_moved
 
@@ -69,6 +69,11 @@ class Master:
         self.grad_scale: Scale = 1.0
         self.zeroed = False
         by_weight[id(param)] = self
+
+    def has_grad_as_pass_left_it(self) -> bool:
+        """Whether the weight's own gradient is that of the last pass, and so carries `grad_scale`."""
+        grad = self.param.grad
+        return grad is not None and not self.zeroed and is_as_marked(grad, self.grad_mark)
 
     def rounded(self) -> Tensor:
         return self.value.detach().to(self.layout.weight_dtype, copy=True)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ...patching import Function, Patches
-from ..base.compat import is_as_marked, is_compiling
+from ..base.compat import is_compiling
 from ..base.messages import warn_once
 from ..base.protocols import Scale
 from ..base.state import thread
@@ -103,7 +103,7 @@ def _with_true_grad(param: Tensor) -> Tensor:
         return param
     if master.has_new_grad:
         return master.value
-    if not is_as_marked(param.grad, master.grad_mark) or master.zeroed:
+    if not master.has_grad_as_pass_left_it():
         return param
     # The step has used the master's gradient up, so all that is left to ask for is the norm.
     return _stand_in(param.grad, master.grad_scale, finite=False)

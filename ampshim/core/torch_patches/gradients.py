@@ -7,7 +7,7 @@ import weakref
 from torch import Tensor
 
 from ...patching import Args, Function, Kwargs, Patches
-from ..base.compat import TORCH, in_backward, is_as_marked, is_compiling
+from ..base.compat import TORCH, in_backward, is_compiling
 from ..base.messages import warn_once
 from ..base.protocols import Optimizer
 from ..base.state import thread
@@ -16,6 +16,7 @@ from ..copies.masters import by_weight, find
 from ..training import auditing
 from ..training.attaching import cycle_of
 from ..training.cycle import SCALED_PHASES, Cycle, all_cycles
+from ..training.unscaling import is_one
 from ..training.weights import Weights
 
 # These optimizers have stepped without amp ever being given them. Their cycles only collect stray gradients.
@@ -35,7 +36,7 @@ def backward(call: Function, _: None, args: Args, kwargs: Kwargs) -> object:
         elif block.thread == thread.number and (not scaled_for or scaled_for[0] in block.group):
             block.has_other_pass = True
     exposed = [cycle for cycle in cycles if cycle.blocks and cycle.phase not in SCALED_PHASES]
-    for cycle in Cycle.in_reach(exposed, roots) if exposed else ():
+    for cycle in Cycle.in_reach(exposed, roots):
         cycle.watch()
     return _counted(call, args, kwargs) if scaled_for else _maybe_plain(cycles, roots, call, args, kwargs)
 
@@ -115,6 +116,4 @@ def _before_any_step(optimizer: Optimizer, args: Args, kwargs: Kwargs) -> None:
 def _is_left_scaled(param: Tensor) -> bool:
     """Whether another optimizer has unscaled the weight's gradient for its master alone."""
     master = find(param)
-    if master is None or master.zeroed or param.grad is None or not is_as_marked(param.grad, master.grad_mark):
-        return False
-    return isinstance(master.grad_scale, Tensor) or master.grad_scale != 1
+    return master is not None and master.has_grad_as_pass_left_it() and not is_one(master.grad_scale)

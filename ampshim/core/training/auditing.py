@@ -92,8 +92,12 @@ class Auditor:
         self.is_due = self.steps < _FIRST or self.steps % _EVERY == 0 or self.steps - self._last_called < _FIRST
         self._has_looked &= not self.is_due
 
+    @property
+    def is_watching(self) -> bool:
+        return self._watched is not None
+
     def watch(self, params: list[Tensor]) -> None:
-        self._watched = self._watched or (params, marks_of(params))
+        self._watched = params, marks_of(params)
 
     def stop_watching(self) -> None:
         self._watched = None

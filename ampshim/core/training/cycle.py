@@ -15,7 +15,7 @@ from ..base.weak import WeakList
 from ..copies.masters import Master
 from . import accumulation, auditing, ranks
 from .scalers import HostScaler, Scaler, Uncounted
-from .unscaling import OverflowCheck, unscale
+from .unscaling import OverflowCheck, is_one, unscale
 from .weights import Weights
 
 _cycles: WeakList[Cycle] = WeakList()
@@ -89,7 +89,9 @@ class Cycle:
         Python crashes if one thread reads a `.grad` while another sets it to None.
         """
         others = [cycle for cycle in cycles if not cycle.is_on_this_thread]
-        leaves = auditing.leaves_of(losses) if others else set()
+        if not others:
+            return list(cycles)
+        leaves = auditing.leaves_of(losses)
         return [
             each for each in cycles if each not in others or not leaves.isdisjoint(map(id, each.weights.in_model()))
         ]
@@ -102,7 +104,7 @@ class Cycle:
     @property
     def has_scale(self) -> bool:
         """Whether the last pass had a scale other than 1."""
-        return isinstance(self.scale, Tensor) or self.scale != 1
+        return not is_one(self.scale)
 
     @property
     def is_scaled(self) -> bool:
@@ -123,7 +125,7 @@ class Cycle:
 
     def watch(self) -> None:
         """No open block would unscale what its passes add from now on."""
-        if self.blocks and self.phase not in SCALED_PHASES:
+        if self.blocks and self.phase not in SCALED_PHASES and not self.auditor.is_watching:
             self.auditor.watch(self._unscaled_by_its_pass() if self.scaled_losses else self.weights.in_model())
 
     def note_strays(self, *, if_reached: bool = True) -> None:
@@ -153,9 +155,10 @@ class Cycle:
         """Other optimizers that have left their scale on the gradient of a weight that the group is about to use."""
         return Cycle.sharing(group, [cycle for cycle in Cycle.outside(group) if cycle.phase is Phase.SCALED])
 
-    def _doubt_sharers(self) -> None:
-        for cycle in Cycle.sharing([self], Cycle.outside([self])):
-            cycle.doubt(self.scaler)
+    @staticmethod
+    def _doubt_sharers(group: Sequence[Cycle]) -> None:
+        for cycle in Cycle.sharing(group, Cycle.outside(group)):
+            cycle.doubt(group[0].scaler)
 
     @staticmethod
     def open(group: Sequence[Cycle], scaler: HostScaler, scale: Scale, *, delayed: bool) -> None:
@@ -164,7 +167,7 @@ class Cycle:
         shares = [(cycle, *cycle.weights.for_pass(taken)) for cycle in group]
         for cycle in Cycle._delayed_sharers(group) if len(_cycles.references) > 1 else ():
             cycle.unscale(None)
-            cycle._doubt_sharers()
+            Cycle._doubt_sharers([cycle])
         for cycle, direct, masters in shares:
             cycle.claim()
             if cycle.blocks:
@@ -253,8 +256,7 @@ class Cycle:
             elif found:
                 cycle.verdict, cycle.overflowed = Verdict.OVERFLOW, cycle.scaler
         if found is True and group:
-            for cycle in Cycle.sharing(group, Cycle.outside(group)):
-                cycle.doubt(group[0].scaler)
+            Cycle._doubt_sharers(group)
 
     def complete(self) -> None:
         """Do what `scale_loss` was told to put off, so that no step sees scaled or unchecked gradients."""
@@ -292,7 +294,7 @@ class Cycle:
             if grad is None or id(master.param) in left_out or (master.value.grad is not None and not master.zeroed):
                 continue
             is_new = marked is None or marked[0]() is not grad
-            if is_new or master.zeroed or (not isinstance(master.grad_scale, Tensor) and master.grad_scale == 1):
+            if is_new or master.zeroed or is_one(master.grad_scale):
                 master.value.grad = None
                 plain.append(master)
             else:

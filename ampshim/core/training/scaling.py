@@ -107,7 +107,7 @@ def _block(
     Cycle.open(cycles, host, scale, delayed=delay_unscale)
     try:
         block = auditing.Block([cycle.weights for cycle in cycles], host, scaled_for(cycles, loss, scale))
-        watched = _watch(block, cycles, others) if isinstance(scale, Tensor) or scale != 1 else {}
+        watched = {} if unscaling.is_one(scale) else _watch(block, cycles, others)
         try:
             yield block.scaled
         finally:
@@ -134,7 +134,7 @@ def _block(
 
 def _watch(block: auditing.Block, cycles: list[Cycle], others: list[Cycle]) -> dict[Cycle, int]:
     """Returns the cycles that the block may reach, each with its count of passes."""
-    watched = cycles + Cycle.in_reach(others, block.scaled) if others else cycles
+    watched = cycles + Cycle.in_reach(others, block.scaled)
     for cycle in watched:
         cycle.blocks.append(block)
         cycle.watch()
@@ -143,12 +143,11 @@ def _watch(block: auditing.Block, cycles: list[Cycle], others: list[Cycle]) -> d
 
 def _close(block: auditing.Block, cycles: list[Cycle], watched: dict[Cycle, int]) -> None:
     # The first is this block's loss, and the others are those of blocks inside it.
-    usable = cycles[0].scaled_losses[block.is_spent :] if cycles and watched else []
+    usable = cycles[0].scaled_losses[1 if block.is_spent else 0 :] if cycles and watched else []
     for cycle in cycles:
         cycle.close()
-    exposed = [cycle for cycle in watched if cycle.phase not in SCALED_PHASES]
     # Another thread may have taken one over since.
-    exposed = Cycle.in_reach(exposed, block.scaled) if exposed else exposed
+    exposed = Cycle.in_reach([cycle for cycle in watched if cycle.phase not in SCALED_PHASES], block.scaled)
     for cycle in exposed:
         # After a block of its own inside this one, the script has reason to edit its gradients.
         cycle.note_strays(if_reached=cycle.passes != watched[cycle])

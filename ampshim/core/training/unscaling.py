@@ -53,9 +53,14 @@ def constant(value: float, device: torch.device) -> Tensor:
     return torch.full((), value, dtype=torch.float32, device=device)
 
 
+def is_one(scale: Scale) -> bool:
+    """A scale that is on the device never counts as 1, since to look at it would be a sync."""
+    return not isinstance(scale, Tensor) and scale == 1
+
+
 def unscale(grads: Iterable[Tensor | None], scale: Scale, check: OverflowCheck | None) -> None:
     """Divide gradients by `scale` in place. Call it with autograd off."""
-    if check is None and not isinstance(scale, Tensor) and scale == 1:
+    if check is None and is_one(scale):
         return
     for (device, dtype), group in _grouped(grads).items():
         if check is not None and has_fused_unscale(device, dtype) and suits_foreach(group):
