@@ -376,6 +376,24 @@ def test_a_habit_that_leaves_the_scale_on_is_told_of(amp, level, habit, cause, o
         Script(amp, level, **options).run(habit)
 
 
+@pytest.mark.parametrize("second_scale", [2.0, 8.0])
+@pytest.mark.parametrize("crossing", ["outer", "inner", "neither"])
+@pytest.mark.parametrize("is_summed", [False, True])
+def test_a_loss_that_reaches_a_nested_block_of_another_scale_is_told_of(amp, level, second_scale, crossing, is_summed):
+    def habit(s):
+        losses = [s.loss() if crossing == name else total(net) for name, net in zip(("outer", "inner"), s.nets)]
+        with s.block(losses[0], s.first) as outer, s.block(losses[1], s.second, loss_id=1) as inner:
+            for scaled in [outer + inner] if is_summed else [outer, inner]:
+                scaled.backward()
+        use(*s.both)
+
+    want, script = Script().run(habit), Script(amp, level, num_losses=2)
+    amp.load_state_dict({**amp.state_dict(), "loss_scaler1": {"loss_scale": second_scale, "unskipped": 0}})
+    is_right = second_scale == 8 or crossing == "neither"
+    with contextlib.nullcontext() if is_right else told("another loss scale"):
+        assert close(script.run(habit), want, 2e-3) is is_right
+
+
 @needs_torch(2, 0)
 def test_an_optimizer_that_amp_was_never_given_is_told_of_if_only_the_masters_were_unscaled(amp, level):
     script = Script(amp, level, shared=True, known=1)

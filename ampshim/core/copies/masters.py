@@ -75,6 +75,11 @@ class Master:
         grad = self.param.grad
         return grad is not None and not self.zeroed and is_as_marked(grad, self.grad_mark)
 
+    def is_outdated(self) -> bool:
+        """Whether the weight's own gradient has changed since a shared master got it."""
+        grad, marked = self.param.grad, self.grad_mark
+        return self.shared and grad is not None and marked is not None and not is_as_marked(grad, marked)
+
     def rounded(self) -> Tensor:
         return self.value.detach().to(self.layout.weight_dtype, copy=True)
 

@@ -34,10 +34,10 @@ def _listed(tensors: Tensor | Iterable[Tensor]) -> list[Tensor]:
 def _clip(call: Function, parameters: Tensor | Iterable[Tensor], *args: Any, **kwargs: Any) -> Any:
     if is_compiling() or thread.in_clip:
         return call(parameters, *args, **kwargs)
-    true, thread.in_clip = _true(_listed(parameters)), True
+    thread.in_clip = True
     try:
         # torch warns of a generator that is empty.
-        return call(true or parameters, *args, **kwargs)
+        return call(_true(_listed(parameters)) or parameters, *args, **kwargs)
     finally:
         thread.in_clip = False
 
@@ -77,7 +77,10 @@ def _true(tensors: list[Tensor]) -> list[Tensor]:
             "Clip after the last `with amp.scale_loss` block before the step, which must not have delay_unscale."
         )
         return tensors
-    true = list(map(_with_true_grad, tensors)) if by_weight else tensors
+    true = tensors
+    if by_weight:
+        plain = {id(master.value): master.param for cycle in cycles for master in cycle.plain_masters()}
+        true = [plain[id(each)] if id(each) in plain else _with_true_grad(each) for each in tensors]
     passed = [each for each in cycles if each.phase is Phase.UNSCALED and each.has_scale]
     passed = [each for each in passed if not ids.isdisjoint(map(id, each.weights.in_model()))]
     if not passed:
@@ -105,6 +108,9 @@ def _with_true_grad(param: Tensor) -> Tensor:
         return master.value
     if not master.has_grad_as_pass_left_it():
         return param
+    # A shared master's gradient waits for its other optimizer.
+    if master.value.grad is not None:
+        return master.value
     # The step has used the master's gradient up, so all that is left to ask for is the norm.
     return _stand_in(param.grad, master.grad_scale, finite=False)
 

@@ -15,7 +15,7 @@ from ..casts import weight_cache
 from ..copies.masters import by_weight, find
 from ..training import auditing
 from ..training.attaching import cycle_of
-from ..training.cycle import SCALED_PHASES, Cycle, all_cycles
+from ..training.cycle import SCALED_PHASES, Cycle, Phase, all_cycles
 from ..training.unscaling import is_one
 from ..training.weights import Weights
 
@@ -38,7 +38,28 @@ def backward(call: Function, _: None, args: Args, kwargs: Kwargs) -> object:
     exposed = [cycle for cycle in cycles if cycle.blocks and cycle.phase not in SCALED_PHASES]
     for cycle in Cycle.in_reach(exposed, roots):
         cycle.watch()
+    if len(cycles) > 1:
+        _check_scales([cycle for cycle in cycles if cycle.phase is Phase.IN_BLOCK and cycle.is_on_this_thread], roots)
     return _counted(call, args, kwargs) if scaled_for else _maybe_plain(cycles, roots, call, args, kwargs)
+
+
+def _check_scales(in_block: list[Cycle], roots: object) -> None:
+    """Each open block will divide its weights' gradients by its own scale, whichever loss they came from."""
+    for source in {id(cycle.scaler): cycle for cycle in in_block}.values():
+        others = [cycle for cycle in in_block if not _has_same_scale(cycle, source)]
+        reached = auditing.leaves_of(auditing.sources_among(source.scaled_losses, roots)) if others else ()
+        if any(id(param) in reached for cycle in others for param in cycle.weights.in_model()):
+            warn_once(
+                "a scaled loss has reached the weights of another open amp.scale_loss, which has another loss scale, "
+                "so their gradients are wrong. Put one block after the other, or give both the same loss_id."
+            )
+
+
+def _has_same_scale(first: Cycle, second: Cycle) -> bool:
+    """To look at a scale that is on the device would be a sync."""
+    if isinstance(first.scale, Tensor) or isinstance(second.scale, Tensor):
+        return first.scaler is not None and second.scaler is not None and first.scaler.source is second.scaler.source
+    return first.scale == second.scale
 
 
 def _maybe_plain(cycles: list[Cycle], roots: object, call: Function, args: Args, kwargs: Kwargs) -> object:

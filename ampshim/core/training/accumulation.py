@@ -13,7 +13,7 @@ from ..base.compat import NARROW, add_each, copy_each, is_as_marked, mark, untra
 from ..base.messages import world_size
 from ..base.protocols import Scale
 from ..copies.masters import Layout, Master
-from .unscaling import OverflowCheck, rescale, unscale
+from .unscaling import OverflowCheck, is_one, rescale, unscale
 
 # Each weight stands with the gradient that it had before a pass.
 SetAside = List[Tuple[Tensor, Tensor]]
@@ -181,6 +181,19 @@ def _plan(layouts: tuple[Layout, ...]) -> tuple[list[int], set[int], list[_Place
         if padding:
             padded.add(index)
     return sizes, padded, places
+
+
+def has_plain_grad(master: Master) -> bool:
+    """Whether the weight's own gradient is a true one that its master has yet to get, as after a plain `backward()`."""
+    grad, marked = master.param.grad, master.grad_mark
+    if grad is None:
+        return False
+    if master.zeroed:
+        return not is_as_marked(grad, marked)
+    if master.value.grad is None:
+        return marked is None or marked[0]() is not grad or is_one(master.grad_scale)
+    # A shared master keeps its gradient after a step, until the weight has another.
+    return master.is_outdated() and not master.has_new_grad and is_one(master.grad_scale)
 
 
 def drop_discarded(masters: Sequence[Master]) -> None:

@@ -20,7 +20,7 @@ from .weights import Weights
 # and then once in this many. It is a prime, so that it meets what a script does only now and then.
 _FIRST, _EVERY = 2, 97
 
-_EDITED = (
+EDITED = (
     "the model's own gradients were changed after amp.scale_loss, by an edit, a collective or another backward(). "
     "With master weights those are 16-bit copies that carry the loss scale, and the step does not use them. Change the "
     "gradients of amp.master_params(optimizer), and run each backward() on the loss that amp.scale_loss gives."
@@ -42,6 +42,11 @@ LATE = (
 SHARED = (
     "an optimizer has stepped with gradients that another optimizer of the same weights had yet to unscale, so it "
     "cannot learn rightly. Run all of backward() inside amp.scale_loss, and step both optimizers after the block."
+)
+UNSEEN = (
+    "amp.master_params had no gradients from a plain backward() when the script asked for it, since those reach the "
+    "masters only at the step. So a norm was wrong, or an edit is lost. Run backward() inside "
+    "`with amp.scale_loss(loss, optimizer)`, or use the gradients of model.parameters()."
 )
 
 # This has an item for each call of backward() that is under way. A checkpoint makes one inside another.
@@ -83,6 +88,8 @@ class Auditor:
         self._sums: list[tuple[Master, Mark | None, Tensor]] = []
         # The script zeroes gradients in a way that amp cannot see, or has been told. The next audit looks again.
         self._has_looked = False
+        # The script has had the masters while they lacked a plain pass's gradients.
+        self.was_asked_early = False
 
     def count_step(self, *, is_called_for: bool) -> None:
         """A sign of a write calls for an audit at once, but not at every step of a script that always writes."""
@@ -148,14 +155,14 @@ class Auditor:
         for master in masters:
             grad = master.param.grad
             if grad is not None and (at_step or master.has_new_grad) and not is_as_marked(grad, master.grad_mark):
-                return warn_once(_EDITED)
+                return warn_once(EDITED)
         with bookkeeping():
             if self._record.has_heard_of_an_edit():
-                warn_once(_EDITED)
+                warn_once(EDITED)
             elif sums:
                 same = [(master.param.grad, then) for master, marked, then in sums if master.grad_mark is marked]
                 if any_true([has_moved(grad, then) for grad, then in same if grad is not None]):
-                    warn_once(_EDITED)
+                    warn_once(EDITED)
 
     def before_pass(self, direct: Sequence[Tensor], masters: Sequence[Master]) -> bool:
         """Returns whether the gradients that the pass adds to may hold another pass's overflow."""
@@ -205,6 +212,12 @@ def leaves_of(losses: object) -> set[int]:
     """The ids of the weights that a pass from these losses reaches. A reentrant checkpoint hides those inside it."""
     roots = tensors_in(losses)
     return {id(node.variable) for node in _nodes_of(roots) if hasattr(node, "variable")}.union(map(id, roots))
+
+
+def sources_among(losses: Sequence[Tensor], roots: object) -> list[Tensor]:
+    """The losses through which a pass from these roots goes."""
+    nodes = set(_nodes_of(tensors_in(roots)))
+    return [loss for loss in losses if loss.grad_fn in nodes]
 
 
 def _nodes_of(roots: Sequence[Tensor]) -> Iterator[Any]:

@@ -208,7 +208,7 @@ class Cycle:
 
     def discard(self) -> None:
         """`zero_grad` discards the gradients that were set aside, too."""
-        self._aside, self.auditor.strays = [], []
+        self._aside, self.auditor.strays, self.auditor.was_asked_early = [], [], False
 
     def doubt(self, scaler: HostScaler | None) -> None:
         """Another optimizer's pass, with this scaler, may have left an overflow in the gradients."""
@@ -286,19 +286,37 @@ class Cycle:
             # After delay_overflow_check, the script may have counted the pass itself.
             Cycle.settle([self], Uncounted() if self.phase is Phase.EMPTY else self.scaler, counts=False)
 
+    def plain_masters(self) -> list[Master]:
+        """Those that will get their weights' plain gradients at the step, and lack them until then."""
+        if self.phase is not Phase.EMPTY or self.stepping or not self.is_on_this_thread:
+            return []
+        strays = set(map(id, self.auditor.strays))
+        return [
+            each for each in self.weights.masters if accumulation.has_plain_grad(each) and id(each.param) not in strays
+        ]
+
+    def note_asking(self) -> None:
+        """The script has asked for the masters, and may mean to read or edit their gradients."""
+        self.auditor.was_asked_early |= bool(self.plain_masters())
+
     def _take_plain(self, strays: Sequence[Tensor]) -> None:
         """No block has run for this step, so the model's gradients may come from a plain `backward()`."""
         left_out, plain = set(map(id, strays)), []
         for master in self.weights.masters:
-            grad, marked = master.param.grad, master.grad_mark
-            if grad is None or id(master.param) in left_out or (master.value.grad is not None and not master.zeroed):
+            if master.param.grad is None or id(master.param) in left_out:
                 continue
-            is_new = marked is None or marked[0]() is not grad
-            if is_new or master.zeroed or is_one(master.grad_scale):
+            if accumulation.has_plain_grad(master):
                 master.value.grad = None
                 plain.append(master)
-            else:
+                if self.auditor.was_asked_early:
+                    warn_once(auditing.UNSEEN)
+            elif master.zeroed:
+                # The script may have written to the zeros of either copy, through `.data`.
+                plain.append(master)
+            elif master.value.grad is None:
                 warn_once(auditing.LEFT_OUT)
+            elif master.is_outdated():
+                warn_once(auditing.EDITED)
         accumulation.add_to_masters(plain, 1.0, None)
         if plain:
             self.doubt(None)
@@ -335,7 +353,7 @@ class Cycle:
             mirror = self.weights.mirror
             self.auditor.count_step(is_called_for=bool(mirror.masters) and mirror.has_heard_of_a_write())
             mirror.audit(self.auditor.is_due)
-        self._passes_at_step = self.passes
+        self._passes_at_step, self.auditor.was_asked_early = self.passes, False
         if self.phase not in SCALED_PHASES:
             self.phase = Phase.EMPTY
         for master in self.weights.masters:
