@@ -318,11 +318,13 @@ TABLE = {
         )
     },
     "distribution-checks": {"1.6": ["torch.distributions.Bernoulli(x.sigmoid()).log_prob(x.abs())"]},
-    "scheduler-verbose": {
+    "plateau-arguments": {
         "1.1": [
             f"rates(lrs.ReduceLROnPlateau(sgd(), 'max', 0.5, 5, {rest}), 1)"
             for rest in ("False, 0.1, 'abs'", "False, threshold=0.1", "0, 0.1")
-        ],
+        ]
+    },
+    "scheduler-verbose": {
         "1.13": [
             *(f"rates(lrs.{start}, verbose=True))" for start in _each(_SCHEDULERS)),
             "rates(lrs.ReduceLROnPlateau(sgd(), patience=0, verbose=True), 1)",

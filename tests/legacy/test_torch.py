@@ -24,7 +24,7 @@ RECORD = json.loads(old_lines.RECORD.read_text())
 # These need a GPU, a second process or a torch that was never public, and have tests of their own.
 ELSEWHERE = {"checkpoints", "local-rank", "lengths", "data-parallel", "gelu", "default-tensor-type"}
 # The errors of these lines mostly have other causes, so no flag is named for them.
-NO_HINT = r"full\(\(2,\), 3(, requires|\)\.)|'max', 0.5, 5, |\+= np\."
+NO_HINT = r"full\(\(2,\), 3(, requires|\)\.)|'max', 0.5, 5, \w+, 0|\+= np\."
 
 
 @pytest.fixture(autouse=True)
@@ -50,7 +50,7 @@ def assert_close(found, wanted):
 
 
 @pytest.mark.parametrize("case", CASES + PICKLES, ids=str)
-def test_a_line_gives_what_it_gave(case):
+def test_a_line_gives_what_it_gave(case, capsys):
     wanted = dict(RECORD[case.code])
     run = (run_pickled, case, wanted.pop("pickle")) if case in PICKLES else (evaluate, case.code)
     if case.release != RELEASE and TORCH < (2, 3):
@@ -63,7 +63,15 @@ def test_a_line_gives_what_it_gave(case):
         assert (known is not None and known.cure is Cure.LEGACY) != bool(re.search(NO_HINT, case.code)), caught.value
     if case.release != RELEASE:
         switches.switch(frozenset([Cure.LEGACY]))
-    assert_close(outcome(*run), wanted)
+    # A torch that still takes `verbose` ignores it.
+    if case.release != RELEASE and not is_needed(ROWS[case.entry]) and "verbose=True" in case.code:
+        wanted.pop("printed", None)
+    found = outcome(*run)
+    # A torch that does not refuse this subclass skips its `__getitem__`, and what runs is only reported.
+    if "Doubled" in case.code and found != wanted:
+        assert TORCH < (2, 13) and "skips Doubled.__getitem__" in capsys.readouterr().err
+    else:
+        assert_close(found, wanted)
 
 
 @pytest.mark.parametrize("name", old_lines.NEED_AN_EDIT)

@@ -53,7 +53,7 @@ class Busy(nn.Module):
         a, b = torch.split(self.groups(self.norm(q - k)), 2, 1)
         y = self.fill(self.act(torch.cat([b, -a], 1)), v > 0, 0.5).view(-1, 4) * 1
         y += torch.linspace(0, 1, 4) - torch.full((4,), 1)
-        y = y + y.topk(4)[0].masked_fill(~(x > 0), 1.0)[:, :1] + torch.stack(torch.unbind(x)).sum()
+        y = y + y.topk(4)[0].masked_fill(~(x > 0), 1.0)[:, :1] + torch.unbind(x)[1].sum()
         ranked = F.margin_ranking_loss(x, y, x.sign()) + F.triplet_margin_loss(x, y, v)
         return F.binary_cross_entropy_with_logits(y, x.sigmoid()) + ranked
 
@@ -444,6 +444,18 @@ def test_a_silent_change_beside_a_cure_is_reported_once(legacy, capsys):
     assert [said.count(cure) for cure in ("verbose=True", "mask == 0", "dtype=torch.float", "= None")] == [1] * 4
 
 
+def test_a_skipped_dataset_is_reported_inside_subsets_too(legacy, capsys):
+    class Negated:
+        def __getitem__(self, index):
+            return -1
+
+        def __getattr__(self, name):
+            return getattr(data.Subset([1], [0]), name)
+
+    assert list(data.DataLoader(data.Subset(data.Subset(Negated(), [0]), [0]))) == [1]
+    assert "skips Negated.__getitem__" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
@@ -468,6 +480,7 @@ def test_a_group_norm_of_single_values_gives_its_bias(legacy):
     assert F.group_norm(torch.tensor([[3.0, 4]]), 2, torch.ones(2), torch.tensor([1.0, 2])).round().tolist() == [[1, 2]]
 
 
+@pytest.mark.skipif("__init__" in vars(data.Sampler), reason="this torch's Sampler takes the argument itself")
 def test_a_sampler_with_a_second_base_still_passes_its_argument_on(legacy):
     class Both(torch.utils.data.Sampler, io.StringIO):
         pass

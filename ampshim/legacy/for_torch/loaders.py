@@ -6,7 +6,7 @@ from types import ModuleType
 from typing import Any, Iterator
 
 import torch
-from torch.utils.data import IterableDataset
+from torch.utils.data import IterableDataset, Subset
 
 from ...patching import Args, Function, Kwargs, Patches
 from ..hints import tell_once
@@ -23,6 +23,9 @@ def loader(call: Function, args: Args, kwargs: Kwargs) -> None:
         del kwargs["prefetch_factor"]
     call(*args, **kwargs)
     dataset = args[0].dataset
+    # A subset passes a batch's indices on to its own dataset.
+    while isinstance(dataset, Subset) and getattr(dataset, "__getitems__", None) and not _is_skipped(dataset):
+        dataset = dataset.dataset
     if args[0].batch_sampler is not None and not isinstance(dataset, IterableDataset) and _is_skipped(dataset):
         tell_once(
             f"DataLoader now skips {type(dataset).__name__}.__getitem__, and calls a __getitems__ that the class "

@@ -19,26 +19,26 @@ from .signatures import converted
 SAVE_STATE_WARNING = "Save and load the optimizer's state together with the scheduler's."
 # It is not `verbose`, which a script's own scheduler may have, and print by.
 _PRINTS = "_ampshim_verbose"
-# Where `verbose` stood among the positional arguments, with `self` first, if that was not at their end.
-_PLACES = {"ReduceLROnPlateau": 5}
 
 
 def scheduler(call: Function, args: Args, kwargs: Kwargs) -> None:
     """It wraps `__init__`, and takes `verbose` out."""
     verbose = kwargs.pop("verbose", None)
-    place = _PLACES.get(call.__qualname__.partition(".")[0], len(args))
-    if len(args) > place and isinstance(args[place], int):
-        after = args[place + 1 :]
-        if "threshold" in kwargs or (after and not isinstance(after[0], str)):
-            args, verbose = (*args[:place], *after), args[place]
-        elif isinstance(args[place], bool):
-            tell_once(
-                f"ReduceLROnPlateau's fifth argument was verbose, and is now threshold. Write verbose={args[place]}."
-            )
-    elif len(args) == len(inspect.signature(call).parameters) + 1:
+    if len(args) == len(inspect.signature(call).parameters) + 1:
         *args, verbose = args
     if verbose is not None:
         setattr(args[0], _PRINTS, verbose)
+    call(*args, **kwargs)
+
+
+def plateau(call: Function, args: Args, kwargs: Kwargs) -> None:
+    """`verbose` stood after `self` and four others, where `threshold` is now."""
+    if len(args) > 5 and isinstance(args[5], int):
+        after = args[6:]
+        if "threshold" in kwargs or (after and not isinstance(after[0], str)):
+            args, kwargs["verbose"] = (*args[:5], *after), args[5]
+        elif isinstance(args[5], bool):
+            tell_once(f"ReduceLROnPlateau's fifth argument was verbose, and is now threshold. Write verbose={args[5]}.")
     call(*args, **kwargs)
 
 

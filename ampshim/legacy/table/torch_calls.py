@@ -288,6 +288,14 @@ ROWS = (
             r"LRScheduler\.__init__\(\) takes from 2 to 3 positional arguments but 4",
         ),
     ),
+    # This comes after "scheduler-verbose", so that its wrapper runs first.
+    Entry(
+        "plateau-arguments",
+        "torch 1.7",
+        "`ReduceLROnPlateau` with `verbose` as its fifth argument, and a `threshold` after it",
+        _inits(_SCHEDULERS, "ReduceLROnPlateau", f"{_OPTIMIZING}:plateau"),
+        errors=(r"ReduceLROnPlateau\.__init__\(\) got multiple values for argument 'threshold'",),
+    ),
     Entry(
         "scheduler-groups",
         "torch 2.10",

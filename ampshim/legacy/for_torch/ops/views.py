@@ -15,9 +15,8 @@ def has_no_alias(base: Tensor, known: int = 0) -> bool:
     """Whether only this tensor, and `known` others, can read or write its memory."""
     if TORCH < (2, 1) or type(base) is not Tensor or is_capturing():
         return False
-    storage = base.untyped_storage()
-    # Memory that NumPy has seen cannot be resized.
-    if not storage.resizable() or (not base.is_cuda and storage.is_shared()):
+    # Memory that NumPy has seen cannot be resized. On some releases, a storage in a variable would count as an alias.
+    if not base.untyped_storage().resizable() or (not base.is_cuda and base.is_shared()):
         return False
     # An op may keep its result for the backward pass. That alias is never written, and may stay as it is.
     saved = getattr(getattr(base.grad_fn, "_raw_saved_result", None), "data", None)
