@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 import ampshim
+from ampshim.core.base.compat import TORCH
 
 from ..support import trees
 from ..support.kit import builtin_only, close, constant, initialize, levels, needs_torch, ones, sgd
@@ -136,7 +137,8 @@ def test_the_norms_functions_go_wherever_torchs_norms_do(amp):
             dual = torch.autograd.forward_ad.make_dual(data, tangent)
             assert close(*[torch.autograd.forward_ad.unpack_dual(call(dual)).tangent for call in (ours, theirs)])
         torch.jit.save(torch.jit.trace(lambda data, ours=ours: ours(data), data), io.BytesIO())
-        compiled = torch.compile(ours, backend="eager", fullgraph=True)
+        # On torch 2.3, a Function that is given a tuple breaks the graph.
+        compiled = torch.compile(ours, backend="eager", fullgraph=TORCH >= (2, 4))
         assert close(compiled(data.clone().requires_grad_()), theirs(data))
 
 

@@ -41,7 +41,7 @@ def _on_this_thread(block: Iterator[Tensor]) -> Iterator[Tensor]:
 def _is_only_gpu(index: int) -> bool:
     """Whether this is the current GPU, and no other has been seen to hold a tensor."""
     has_context = getattr(torch._C, "_cuda_hasPrimaryContext", None)
-    if has_context is None or index != torch.cuda.current_device():
+    if has_context is None or not torch.cuda.is_initialized() or index != torch.cuda.current_device():
         return False
     return all(
         other == index or not has_context(other) or _is_idle(other) for other in range(torch.cuda.device_count())

@@ -147,7 +147,7 @@ def suits_fused_kernel(batch: Batch, moments: Sequence[list[Tensor]] = ()) -> bo
     """Whether torch's fused Adam and SGD take this batch. They go over it once, and read the flag themselves."""
     first = batch.values[0]
     if not (
-        first.is_cuda
+        first.device.type == "cuda"
         and first.is_floating_point()
         and packing.is_dense(batch.params[0])
         and suits_foreach(batch.values)
