@@ -14,6 +14,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import ampshim
+from ampshim.core.base.compat import TORCH
 
 from ..support import engines
 from ..support.kit import apex_only, builtin_only, close, initialize, levels, needs_torch, ones
@@ -211,7 +212,8 @@ def test_compiled_code_keeps_its_region_for_the_backward_pass(amp, name, where, 
     torch.compiler.reset()
     matrix = big()
     with enter() if where == "around" else contextlib.nullcontext():
-        loss = torch.compile(total, backend="aot_eager", fullgraph=True)(matrix)
+        # Older torch cannot trace into a context manager that is made from a generator.
+        loss = torch.compile(total, backend="aot_eager", fullgraph=where == "around" or TORCH >= (2, 13))(matrix)
     loss.backward()
     assert close(matrix.grad, 1_080_000) and product_dtype() == HALF
 

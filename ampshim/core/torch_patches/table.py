@@ -70,6 +70,9 @@ TABLE = (
         Patch("torch.optim.swa_utils:_group_tensors_by_device_and_dtype",
               "core.casts.policies.arithmetic:group_for_average",
               "An fp32 `AveragedModel` follows 16-bit weights.", PLAIN, When.O2_O3, needed=TORCH >= (2, 1)),
+        Patch("torch._dynamo.convert_frame:has_tensor_in_frame", "core.torch_patches.frames:is_worth_compiling",
+              "Before torch 2.13, `torch.compile` starts no graph in ampshim's code, where it may raise.", PLAIN,
+              needed=(2, 1) <= TORCH < (2, 13), on_import=True),
     ]),
     Fix("disable_casts", [APEX], "'AmpState' object has no attribute 'handle', or casts stay off after an exception.", [
         Patch("apex.amp._amp_state:AmpState.handle", "repair.handles:idle_handle",
