@@ -452,6 +452,11 @@ def test_a_skipped_dataset_is_reported_inside_subsets_too(legacy, capsys):
         def __getattr__(self, name):
             return getattr(data.Subset([1], [0]), name)
 
+    class OneByOne(data.Subset):
+        def __getitems__(self, indices):
+            return [self[index] for index in indices]
+
+    assert list(data.DataLoader(OneByOne(Negated(), [0]))) == [-1] and capsys.readouterr().err == ""
     assert list(data.DataLoader(data.Subset(data.Subset(Negated(), [0]), [0]))) == [1]
     assert "skips Negated.__getitem__" in capsys.readouterr().err
 

@@ -394,6 +394,16 @@ def test_a_loss_that_reaches_a_nested_block_of_another_scale_is_told_of(amp, lev
         assert close(script.run(habit), want, 2e-3) is is_right
 
 
+def test_a_pass_that_keeps_to_its_own_weights_may_have_another_scale_than_a_nested_block(amp, level):
+    s = Script(amp, level, num_losses=2)
+    amp.load_state_dict({**amp.state_dict(), "loss_scaler1": {"loss_scale": 2.0, "unskipped": 0}})
+    with s.block(s.loss(), s.first) as outer, s.block(total(s.b), s.second, loss_id=1) as inner:
+        outer.backward(inputs=[s.a.weight])
+        inner.backward()
+    use(*s.both)
+    assert close(s.a.weight, 0.3, 1e-3) and close(s.b.weight, 0.3, 1e-3)
+
+
 @needs_torch(2, 0)
 def test_an_optimizer_that_amp_was_never_given_is_told_of_if_only_the_masters_were_unscaled(amp, level):
     script = Script(amp, level, shared=True, known=1)

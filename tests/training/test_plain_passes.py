@@ -11,6 +11,7 @@ UNSEEN, EDITED = "had no gradients from a plain backward", "own gradients were c
 
 LISTS = {
     "master_params": lambda amp, net, optimizer: amp.master_params(optimizer),
+    "a list": lambda amp, net, optimizer: list(amp.master_params(optimizer)),
     "groups": lambda amp, net, optimizer: optimizer.param_groups[0]["params"],
     "model": lambda amp, net, optimizer: net.parameters(),
 }
@@ -44,6 +45,40 @@ def test_plain_gradients_may_be_clipped_as_they_accumulate(amp, level):
         clip_grad_value_(amp.master_params(optimizer), 1.0)
     optimizer.step()
     assert close(net.weight, 0.45, 1e-3)
+
+
+@pytest.mark.parametrize("listed", LISTS)
+@pytest.mark.parametrize("limit", [float("inf"), 4.0])
+def test_plain_gradients_are_clipped_in_fp32(amp, listed, limit):
+    net, optimizer = initialize(amp, "O2", constant())
+    optimizer.zero_grad()
+    total(net, 10_000.0).backward()
+    clip_grad_value_(LISTS[listed](amp, net, optimizer), 1e5)
+    assert close(clip_grad_norm_(LISTS[listed](amp, net, optimizer), limit), 80_000, 1e-3)
+    optimizer.step()
+    assert close(net.weight, 0.5 - 0.1 * min(20_000, limit / 4), min(1.0, limit / 1e3))
+
+
+@SCALED
+def test_a_clip_in_a_closure_acts_on_plain_gradients(amp, level):
+    def closure():
+        optimizer.zero_grad()
+        total(net).backward()
+        clip_grad_value_(amp.master_params(optimizer), 1.0)
+
+    net, optimizer = initialize(amp, level, constant())
+    for _ in range(2):
+        optimizer.step(closure)
+    assert close(net.weight, 0.3, 1e-3)
+
+
+def test_a_clip_that_filters_the_masters_out_is_told_of(amp):
+    net, optimizer = initialize(amp, "O2", constant())
+    optimizer.zero_grad()
+    total(net).backward()
+    clip_grad_norm_([master for master in amp.master_params(optimizer) if master.grad is not None], 1.0)
+    with told(UNSEEN):
+        optimizer.step()
 
 
 def test_a_clip_of_the_masters_leaves_another_passs_scaled_gradients_out(amp):
@@ -81,6 +116,16 @@ def test_a_loop_over_masters_at_any_other_time_is_not_warned(amp, to_none):
         optimizer.step()
         (master,) = amp.master_params(optimizer)
         net.zero_grad(set_to_none=to_none)
+    assert close(master, 0.1, 1e-3)
+
+
+def test_an_average_of_the_masters_after_each_plain_step_is_not_warned(amp):
+    net, optimizer = initialize(amp, "O2", constant())
+    for _ in range(2):
+        net.zero_grad()
+        total(net).backward()
+        optimizer.step()
+        (master,) = amp.master_params(optimizer)
     assert close(master, 0.1, 1e-3)
 
 

@@ -15,6 +15,7 @@ from ..base.messages import warn_once
 from ..base.protocols import Scale
 from ..base.state import thread
 from ..copies.masters import by_weight, find
+from ..copies.records import bookkeeping
 from ..training.cycle import SCALED_PHASES, Phase, all_cycles
 
 
@@ -34,12 +35,35 @@ def _listed(tensors: Tensor | Iterable[Tensor]) -> list[Tensor]:
 def _clip(call: Function, parameters: Tensor | Iterable[Tensor], *args: Any, **kwargs: Any) -> Any:
     if is_compiling() or thread.in_clip:
         return call(parameters, *args, **kwargs)
-    thread.in_clip = True
+    given = _listed(parameters)
+    plain = _plain_grads(given) if by_weight else {}
+    # A 16-bit norm could overflow, so these are clipped in fp32, and then written back.
+    stand_ins: dict[int, Any] = {key: _stand_in(grad, 1.0, finite=False) for key, grad in plain.items()}
+    true, thread.in_clip = [stand_ins.get(id(each), swapped) for each, swapped in zip(given, _true(given))], True
     try:
         # torch warns of a generator that is empty.
-        return call(_true(_listed(parameters)) or parameters, *args, **kwargs)
+        result = call(true or parameters, *args, **kwargs)
     finally:
         thread.in_clip = False
+    with bookkeeping():
+        for key, grad in plain.items():
+            grad.copy_(stand_ins[key].grad)
+    return result
+
+
+def _plain_grads(tensors: list[Tensor]) -> dict[int, Tensor]:
+    """By the id of a given weight or master, the weight's gradient, if that is from a plain `backward()`."""
+    found: dict[int, Tensor] = {}
+    for cycle in all_cycles():
+        masters = cycle.plain_masters()
+        ids = set(map(id, tensors)) if masters else set()
+        if any(id(master.value) in ids for master in masters):
+            cycle.note_clip()
+        for master in masters:
+            grad = master.param.grad
+            if grad is not None and not grad.is_sparse:
+                found.update({id(each): grad for each in (master.value, master.param) if id(each) in ids})
+    return found
 
 
 def _total_norm(call: Function, tensors: Tensor | Iterable[Tensor], *args: Any, **kwargs: Any) -> Any:
@@ -77,10 +101,7 @@ def _true(tensors: list[Tensor]) -> list[Tensor]:
             "Clip after the last `with amp.scale_loss` block before the step, which must not have delay_unscale."
         )
         return tensors
-    true = tensors
-    if by_weight:
-        plain = {id(master.value): master.param for cycle in cycles for master in cycle.plain_masters()}
-        true = [plain[id(each)] if id(each) in plain else _with_true_grad(each) for each in tensors]
+    true = list(map(_with_true_grad, tensors)) if by_weight else tensors
     passed = [each for each in cycles if each.phase is Phase.UNSCALED and each.has_scale]
     passed = [each for each in passed if not ids.isdisjoint(map(id, each.weights.in_model()))]
     if not passed:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ...patching import Args, Function, Kwargs, Patches
 from ..base.compat import TORCH, in_backward, is_compiling
+from ..base.containers import tensors_in
 from ..base.messages import warn_once
 from ..base.protocols import Optimizer
 from ..base.state import thread
@@ -39,15 +40,18 @@ def backward(call: Function, _: None, args: Args, kwargs: Kwargs) -> object:
     for cycle in Cycle.in_reach(exposed, roots):
         cycle.watch()
     if len(cycles) > 1:
-        _check_scales([cycle for cycle in cycles if cycle.phase is Phase.IN_BLOCK and cycle.is_on_this_thread], roots)
+        in_block = [cycle for cycle in cycles if cycle.phase is Phase.IN_BLOCK and cycle.is_on_this_thread]
+        _check_scales(in_block, roots, args[5] if len(args) > 5 else kwargs.get("inputs"))
     return _counted(call, args, kwargs) if scaled_for else _maybe_plain(cycles, roots, call, args, kwargs)
 
 
-def _check_scales(in_block: list[Cycle], roots: object) -> None:
+def _check_scales(in_block: list[Cycle], roots: object, inputs: object) -> None:
     """Each open block will divide its weights' gradients by its own scale, whichever loss they came from."""
     for source in {id(cycle.scaler): cycle for cycle in in_block}.values():
         others = [cycle for cycle in in_block if not _has_same_scale(cycle, source)]
-        reached = auditing.leaves_of(auditing.sources_among(source.scaled_losses, roots)) if others else ()
+        reached = auditing.leaves_of(auditing.sources_among(source.scaled_losses, roots)) if others else set()
+        if reached and inputs is not None:
+            reached &= set(map(id, tensors_in(inputs)))
         if any(id(param) in reached for cycle in others for param in cycle.weights.in_model()):
             warn_once(
                 "a scaled loss has reached the weights of another open amp.scale_loss, which has another loss scale, "

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from ..base.compat import NARROW, TORCH
 from ..base.protocols import Optimizer, Optimizers, Options
-from ..base.state import thread
 from ..copies import masters, refusals
 from . import methods
 from .cycle import Cycle, Phase
@@ -163,8 +162,7 @@ def handing_out(optimizer: Optimizer, params: Iterable[Tensor]) -> Iterator[Tens
         return
     mirror = cycle.weights.mirror
     mirror.handed_out = True
-    if not thread.in_clip:
-        cycle.note_asking()
+    cycle.note_asking()
     yield from params
     if cycle.phase is Phase.EMPTY and not cycle.stepping:
         mirror.give_if_bypassed()

@@ -208,7 +208,7 @@ class Cycle:
 
     def discard(self) -> None:
         """`zero_grad` discards the gradients that were set aside, too."""
-        self._aside, self.auditor.strays, self.auditor.was_asked_early = [], [], False
+        self._aside, self.auditor.strays, self.auditor.early_asks = [], [], 0
 
     def doubt(self, scaler: HostScaler | None) -> None:
         """Another optimizer's pass, with this scaler, may have left an overflow in the gradients."""
@@ -288,7 +288,7 @@ class Cycle:
 
     def plain_masters(self) -> list[Master]:
         """Those that will get their weights' plain gradients at the step, and lack them until then."""
-        if self.phase is not Phase.EMPTY or self.stepping or not self.is_on_this_thread:
+        if self.phase is not Phase.EMPTY or not self.is_on_this_thread:
             return []
         strays = set(map(id, self.auditor.strays))
         return [
@@ -297,7 +297,11 @@ class Cycle:
 
     def note_asking(self) -> None:
         """The script has asked for the masters, and may mean to read or edit their gradients."""
-        self.auditor.was_asked_early |= bool(self.plain_masters())
+        self.auditor.early_asks += not all(master.has_grad_as_pass_left_it() for master in self.plain_masters())
+
+    def note_clip(self) -> None:
+        """One of torch's clip functions has been given the masters, and reaches the plain gradients."""
+        self.auditor.early_asks = max(0, self.auditor.early_asks - 1)
 
     def _take_plain(self, strays: Sequence[Tensor]) -> None:
         """No block has run for this step, so the model's gradients may come from a plain `backward()`."""
@@ -308,7 +312,7 @@ class Cycle:
             if accumulation.has_plain_grad(master):
                 master.value.grad = None
                 plain.append(master)
-                if self.auditor.was_asked_early:
+                if self.auditor.early_asks:
                     warn_once(auditing.UNSEEN)
             elif master.zeroed:
                 # The script may have written to the zeros of either copy, through `.data`.
@@ -353,7 +357,7 @@ class Cycle:
             mirror = self.weights.mirror
             self.auditor.count_step(is_called_for=bool(mirror.masters) and mirror.has_heard_of_a_write())
             mirror.audit(self.auditor.is_due)
-        self._passes_at_step, self.auditor.was_asked_early = self.passes, False
+        self._passes_at_step, self.auditor.early_asks = self.passes, 0
         if self.phase not in SCALED_PHASES:
             self.phase = Phase.EMPTY
         for master in self.weights.masters:

@@ -23,8 +23,7 @@ def loader(call: Function, args: Args, kwargs: Kwargs) -> None:
         del kwargs["prefetch_factor"]
     call(*args, **kwargs)
     dataset = args[0].dataset
-    # A subset passes a batch's indices on to its own dataset.
-    while isinstance(dataset, Subset) and getattr(dataset, "__getitems__", None) and not _is_skipped(dataset):
+    while _passes_batches_on(dataset) and not _is_skipped(dataset):
         dataset = dataset.dataset
     if args[0].batch_sampler is not None and not isinstance(dataset, IterableDataset) and _is_skipped(dataset):
         tell_once(
@@ -43,6 +42,12 @@ def draw(call: Function, args: Args, kwargs: Kwargs) -> torch.Tensor:
         if device.type == "cuda":
             return call(*args, **{**kwargs, "device": "cpu"}).to(device)
     return call(*args, **kwargs)
+
+
+def _passes_batches_on(dataset: object) -> bool:
+    """Whether torch's own code hands a batch's indices to the dataset inside this one."""
+    fetch = getattr(dataset, "__getitems__", None) if isinstance(dataset, Subset) else None
+    return fetch is not None and getattr(fetch, "__func__", fetch) is getattr(Subset, "__getitems__", None)
 
 
 def _is_skipped(dataset: object) -> bool:
