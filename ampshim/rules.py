@@ -124,7 +124,7 @@ _NO_CPU_KERNEL = "Only the CPU has no 16-bit kernel for it."
 _UPSAMPLE = ",".join(
     [f"upsample_{mode}" for mode in "nearest1d nearest2d nearest3d linear1d bilinear2d bicubic2d trilinear3d".split()]
     + [f"_upsample_{mode}" for mode in "nearest_exact1d nearest_exact2d nearest_exact3d".split()]
-    + ["_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa"]
+    + ["_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa", "_upsample_lanczos2d_aa", "_upsample_inter_area2d"]
 )
 
 # fmt: off
@@ -190,8 +190,8 @@ _ADDED = [
     *_rules(Policy.ALWAYS_FLOAT, _NO_KERNEL, """
         cholesky cholesky_ex cond det eig eigh eigvals eigvalsh householder_product inv inv_ex
         ldl_factor ldl_factor_ex ldl_solve lstsq lu lu_factor lu_factor_ex lu_solve matrix_exp matrix_power
-        matrix_rank pinv qr slogdet solve solve_ex solve_triangular svd svdvals tensorinv tensorsolve vander
-        """, prefix="linalg."),
+        matrix_rank matrix_sqrth pinv polar qr slogdet solve solve_ex solve_triangular svd svdvals tensorinv tensorsolve
+        vander""", prefix="linalg."),
     *_rules(Policy.ALWAYS_FLOAT, _NO_KERNEL, """
         cholesky cholesky_inverse cholesky_solve det geqrf inverse logdet lu=_lu_with_info lu_solve lu_unpack
         matrix_exp matrix_power nuclear_norm orgqr ormqr pinverse qr slogdet svd triangular_solve vander

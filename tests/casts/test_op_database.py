@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from ampshim.cli.rules_command import find
+from ampshim.core.base.compat import TORCH
 from ampshim.rules import RULES, Policy
 
 from ..support.kit import needs_cuda, needs_torch
@@ -40,6 +41,8 @@ MAY_CHANGE_IN_FP32 = {
 def test_values_and_gradients_agree_with_fp32(available, level):
     report = json.loads(run("-m", "tests.programs.walk_ops", available, level, timeout=3000).stdout.splitlines()[-1])
     excused = {**EXCUSED, **({} if (available, level) == ("builtin", "O1") else EXCUSED_IN_HALF[level])}
+    if level == "O2" and TORCH >= (2, 16):
+        excused["nn.functional.interpolate"] = "mode='inter-area' is for the CPU alone, and raises there on 16 bits"
     assert {op: fault for op, fault in report["faults"].items() if op not in excused} == {}
     assert {op.replace("nn.functional.", "") for op in report["changed in fp32"]} <= MAY_CHANGE_IN_FP32
     assert report["tried"] > 600

@@ -1,11 +1,13 @@
 """The table, rule by rule. A new rule needs its name in `FAMILIES`, unless it is fp32 at every level."""
 
 import contextlib
+import re
 
 import pytest
 import torch
 
 from ampshim.cli import main
+from ampshim.core.base.compat import TORCH
 from ampshim.core.base.containers import tensors_in
 from ampshim.core.casts import guards, registry
 from ampshim.rules import RULES, Policy
@@ -52,6 +54,7 @@ NAMED = {name: family for family, names in FAMILIES.items() for name in names.sp
 ADDED = [rule for rule in RULES.values() if rule.added or rule.name in NAMED]
 # Names that only older versions of torch have.
 HISTORIC = {"fft", "ifft", "irfft", "rfft"}
+NOT_YET = {"linalg.matrix_sqrth", "linalg.polar"} if TORCH < (2, 14) else set()
 
 
 @needs_torch(2, 13)
@@ -61,11 +64,18 @@ def test_every_rule_names_an_op_of_this_torch():
         for rule in RULES.values()
         if not any(registry.entries(rule)) and not any(guards.places(rule)) and rule.policy is not Policy.WINDOW
     }
-    assert {name for name in unknown if not name.startswith("torchvision.")} == HISTORIC
+    assert {name for name in unknown if not name.startswith("torchvision.")} == HISTORIC | NOT_YET
 
 
 def test_no_rule_has_left_the_table():
-    assert set(NAMED) <= set(RULES) and len(ADDED) >= 267
+    assert set(NAMED) <= set(RULES) and len(ADDED) >= 269
+
+
+@needs_torch(2, 13)
+def test_the_rule_for_interpolate_has_each_of_its_kernels():
+    operators = {name.partition(".")[0].rpartition(":")[2] for name in torch._C._dispatch_get_all_op_names()}
+    kernels = {name for name in operators if re.fullmatch(r"_?upsample_\w+", name) and "backward" not in name}
+    assert len(kernels) > 12 and kernels <= set(RULES["interpolate"].kernels)
 
 
 class Reached(Exception):
