@@ -153,6 +153,7 @@ def test_a_subclass_trains_under_amp(amp, optimizers, level, name):
     assert losses[-1] < 0.95 * losses[0]
 
 
+@pytest.mark.filterwarnings("error:Optimizer.load_state_dict")
 def test_apexs_checkpoints_load_with_their_precision(optimizers):
     param, small = nn.Parameter(torch.ones(2).half()), torch.full((2,), 1e-12)
     group = {"lr": 0.1, "bias_correction": True, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.0, "params": [0]}

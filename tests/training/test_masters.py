@@ -141,6 +141,17 @@ def test_small_adam_moments_survive_a_resume(amp, load_first):
     assert close(got, want) and 0 < want.max() < 1e-8
 
 
+@pytest.mark.filterwarnings("error:Optimizer.load_state_dict")
+def test_state_from_before_initialize_takes_the_weights_dtype_at_o3(amp):
+    net = nn.Linear(4, 4)
+    optimizer = torch.optim.SGD(net.parameters(), 0.1, momentum=0.5)
+    net(ones()).sum().backward()
+    optimizer.step()
+    amp.initialize(net, optimizer, opt_level="O3", verbosity=0)
+    momentum = optimizer.state[net.bias]["momentum_buffer"]
+    assert momentum.dtype == torch.half and close(momentum, 2)
+
+
 def resumed_equals_unbroken(amp, level, restore):
     net, optimizer = initialize(amp, level, make=adam, loss_scale="dynamic")
     train(amp, net, optimizer, range(12))

@@ -8,7 +8,7 @@ from typing import Any, Iterable, Iterator, NamedTuple, Sequence, Tuple, Union
 import torch
 from torch import Tensor
 
-from ...core.base.compat import NARROW, copy_each, suits_foreach
+from ...core.base.compat import NARROW, casting_loaded_state, copy_each, suits_foreach
 from ...core.base.protocols import Closure, Group, State
 from ...core.casts.regions import uncast
 from ...core.training.stepping import SkipsOnDevice
@@ -91,7 +91,8 @@ class ForeachOptimizer(torch.optim.Optimizer, SkipsOnDevice):
         return super().state_dict()
 
     def load_state_dict(self, state_dict: State) -> None:
-        super().load_state_dict(state_dict)
+        with casting_loaded_state():
+            super().load_state_dict(state_dict)
         for group, saved in zip(self.param_groups, state_dict["param_groups"]):
             for name, default in self.defaults.items():
                 group.setdefault(name, default)

@@ -172,6 +172,12 @@ def script_table() -> dict[int, str]:
     return getattr(torch.jit, "_builtins", torch.jit)._get_builtin_table()
 
 
+def casting_loaded_state() -> ContextManager[None]:
+    """In here, an optimizer loads its state in its weights' dtypes. torch 2.16 warns unless that is asked for."""
+    choose = getattr(torch.optim, "preserve_state_dtype_on_load", None)
+    return choose(False) if choose else contextlib.nullcontext()
+
+
 def has_gpu() -> bool:
     """Like torch.cuda.is_available(), without starting the driver where that can be helped.
 

@@ -9,7 +9,7 @@ from typing import Any, Iterable, Iterator, Mapping, NamedTuple, Sequence
 import torch
 from torch import Tensor
 
-from ..base.compat import NARROW, TORCH
+from ..base.compat import NARROW, TORCH, casting_loaded_state
 from ..base.protocols import Optimizer, Optimizers, Options
 from ..copies import masters, refusals
 from . import methods
@@ -93,7 +93,8 @@ def attach_all(
             weights.reserve(originals)
         # Without masters, state from before the model was cast must take the weights' new dtype.
         if options.cast_model_type and not options.master_weights and getattr(weights.optimizer, "state", None):
-            weights.optimizer.load_state_dict(weights.optimizer.state_dict())
+            with casting_loaded_state():
+                weights.optimizer.load_state_dict(weights.optimizer.state_dict())
 
 
 def adopt(optimizers: Optimizers, *, keeps_masters: bool, exact: bool) -> list[Cycle]:
