@@ -16,7 +16,7 @@ import ampshim
 from ampshim.core.base.compat import TORCH
 
 from ..support import trees
-from ..support.kit import builtin_only, close, constant, initialize, levels, needs_torch, ones, sgd
+from ..support.kit import builtin_only, close, constant, initialize, jit, levels, needs_torch, ones, sgd
 from ..support.process import run_code
 
 pytestmark = needs_torch(2, 3)
@@ -45,7 +45,7 @@ def test_layer_norm_is_torchs_bit_for_bit(amp, dtype, affine):
         nn.init.normal_(param)
     ours, data = FusedLayerNorm((2, 4), elementwise_affine=affine).to(dtype), torch.randn(3, 2, 4, dtype=dtype)
     ours.load_state_dict(theirs.state_dict())
-    assert torch.equal(ours(data), theirs(data)) and torch.equal(torch.jit.script(ours)(data), theirs(data))
+    assert torch.equal(ours(data), theirs(data)) and torch.equal(jit.script(ours)(data), theirs(data))
 
 
 @pytest.mark.parametrize("dtype", [torch.float, torch.half])
@@ -62,7 +62,7 @@ def test_rms_norm_follows_its_formula_without_overflow(amp, dtype):
     assert norm(data).dtype == dtype and close(norm(data), want * norm.weight, tolerance)
     assert close(fused_rms_norm(data, (2, 4)), want, tolerance)
     # On a GPU, torch's kernel rounds once, and the scripted formula twice.
-    assert close(torch.jit.script(norm)(data), norm(data), tolerance if data.is_cuda else 0)
+    assert close(jit.script(norm)(data), norm(data), tolerance if data.is_cuda else 0)
     assert close(fused_rms_norm_affine(data, norm.weight, (2, 4)), norm(data), tolerance)
     assert MixedFusedRMSNorm(4).half()(data).dtype == torch.half
     with pytest.raises(RuntimeError, match="last dimensions"):
@@ -136,7 +136,7 @@ def test_the_norms_functions_go_wherever_torchs_norms_do(amp):
         with torch.autograd.forward_ad.dual_level():
             dual = torch.autograd.forward_ad.make_dual(data, tangent)
             assert close(*[torch.autograd.forward_ad.unpack_dual(call(dual)).tangent for call in (ours, theirs)])
-        torch.jit.save(torch.jit.trace(lambda data, ours=ours: ours(data), data), io.BytesIO())
+        jit.save(jit.trace(lambda data, ours=ours: ours(data), data), io.BytesIO())
         # On torch 2.3, a Function that is given a tuple breaks the graph.
         compiled = torch.compile(ours, backend="eager", fullgraph=TORCH >= (2, 4))
         assert close(compiled(data.clone().requires_grad_()), theirs(data))

@@ -13,7 +13,19 @@ from torch import nn
 
 import ampshim
 
-from ..support.kit import apex_only, back, builtin_only, close, constant, initialize, levels, needs_torch, ones, train
+from ..support.kit import (
+    apex_only,
+    back,
+    builtin_only,
+    close,
+    constant,
+    initialize,
+    jit,
+    levels,
+    needs_torch,
+    ones,
+    train,
+)
 
 pytestmark = needs_torch(2, 3)
 MIXED = levels("O1", "O2", "O3")
@@ -350,7 +362,7 @@ def test_a_layer_and_a_product_compile_whole_and_trace(amp, level):
     net, _ = initialize(amp, level)
     compiled = torch.compile(lambda data: torch.matmul(net(data), net(data).T), backend="eager", fullgraph=True)
     assert compiled(ones()).shape == (2, 2)
-    assert torch.jit.trace(lambda weight: torch.matmul(weight, weight), net.weight)(net.weight).shape == (4, 4)
+    assert jit.trace(lambda weight: torch.matmul(weight, weight), net.weight)(net.weight).shape == (4, 4)
 
 
 @builtin_only
@@ -358,7 +370,7 @@ def test_a_model_that_took_an_op_at_o1_scripts_at_a_later_level(amp):
     initialize(amp, "O1")
     net = Holder()
     initialize(amp, "O2")
-    assert close(torch.jit.script(net)(ones()), 4)
+    assert close(jit.script(net)(ones()), 4)
 
 
 SCALARS = {

@@ -17,7 +17,7 @@ import ampshim
 from ampshim.core.base.compat import TORCH
 
 from ..support import engines
-from ..support.kit import apex_only, builtin_only, close, initialize, levels, needs_torch, ones
+from ..support.kit import apex_only, builtin_only, close, initialize, jit, levels, needs_torch, ones
 
 pytestmark = pytest.mark.gpu_check
 REGIONS = pytest.mark.parametrize("name", ["disable_casts", "fp32"])
@@ -494,7 +494,7 @@ def test_torchscript_still_compiles_a_block_of_autocast(amp):
             return matrix + matrix
 
     initialize(amp, "O1")
-    assert close(torch.jit.script(square)(big()), 600)
+    assert close(jit.script(square)(big()), 600)
 
 
 @builtin_only

@@ -10,7 +10,7 @@ from ampshim.core.base.compat import FLOATS, RULES
 from ampshim.core.casts import policies
 
 from ..builtin.test_launches import calls_of
-from ..support.kit import builtin_only, close, initialize, needs_torch, ones
+from ..support.kit import builtin_only, close, initialize, jit, needs_torch, ones
 
 pytestmark = [builtin_only, needs_torch(2, 3), pytest.mark.gpu_check]
 DTYPES = sorted(FLOATS, key=str)
@@ -92,14 +92,14 @@ def test_a_norm_that_is_traced_without_grad_can_be_differentiated(amp, tracer):
     initialize(amp, "O1")
     data = torch.full((8,), 300.0).half()
     with torch.no_grad():
-        traced = torch.jit.trace(norm, data) if tracer == "jit" else make_fx(norm)(data)
+        traced = jit.trace(norm, data) if tracer == "jit" else make_fx(norm)(data)
     with amp.disable_casts():
         assert close(torch.autograd.grad(traced(data.requires_grad_()), data)[0], 0.25, 1e-3)
 
 
 def test_a_model_that_normalizes_passes_the_check_of_a_trace(amp):
     net, _ = initialize(amp, "O1")
-    traced = torch.jit.trace(torch.nn.Sequential(net, Normalize()), ones())
+    traced = jit.trace(torch.nn.Sequential(net, Normalize()), ones())
     assert close(traced(ones()).norm(dim=1), 1, 1e-3)
 
 

@@ -24,6 +24,7 @@ from ..support.kit import (
     close,
     constant,
     initialize,
+    jit,
     levels,
     needs_cuda,
     needs_torch,
@@ -257,7 +258,7 @@ def test_tracing_and_dispatch_modes_leave_the_model_compiled(amp, backend):
     net, _ = initialize(amp, "O2", constant().requires_grad_(False))
     with FlopCounterMode(display=False) as counter:
         net(ones())
-    assert close(torch.jit.trace(net, ones(), check_trace=False)(ones()), 2) and counter.get_total_flops()
+    assert close(jit.trace(net, ones(), check_trace=False)(ones()), 2) and counter.get_total_flops()
     assert close(torch.compile(net, backend="eager", fullgraph=True)(ones()), 2) and backend.runs == 0
     assert close(net(ones()), 2) and backend.runs == 1
 

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from ..support.kit import back, builtin_only, close, initialize, levels, needs_torch, ones, sgd, train
+from ..support.kit import back, builtin_only, close, initialize, jit, levels, needs_torch, ones, sgd, train
 from ..support.process import run_code
 
 Pair = collections.namedtuple("Pair", "left right")
@@ -181,7 +181,7 @@ def test_a_checkpointed_layer_can_be_used_twice(amp, level, reentrant):
 def test_a_trace_follows_the_weights(amp, level):
     net, _ = initialize(amp, level, block())
     want = net.requires_grad_(False)(ones())
-    traced = torch.jit.trace(net, ones(), check_trace=False)
+    traced = jit.trace(net, ones(), check_trace=False)
     assert close(traced(ones()), want, 1e-2)
     net[3].weight.zero_(), net[3].bias.zero_()
     assert close(traced(ones()), 0)
@@ -202,10 +202,10 @@ def test_models_still_script(amp, level):
     net, other, data = Everything(), Everything(), torch.randn(3, 4)
     wanted = net(data), other(data)
     initialize(amp, level, net)
-    assert close(torch.jit.script(other)(data), wanted[1], 2e-2)
-    scripted = torch.jit.script(net)
+    assert close(jit.script(other)(data), wanted[1], 2e-2)
+    scripted = jit.script(net)
     assert close(scripted(data), wanted[0], 2e-2)
-    torch.jit.save(scripted, io.BytesIO())
+    jit.save(scripted, io.BytesIO())
 
 
 @builtin_only
@@ -213,7 +213,7 @@ def test_models_still_script(amp, level):
 def test_an_rnn_still_scripts(amp, level):
     initialize(amp, level)
     layer, data = nn.Sequential(nn.LSTM(4, 4)), torch.randn(3, 2, 4)
-    assert close(torch.jit.script(layer)(data)[0], layer(data)[0], 1e-2)
+    assert close(jit.script(layer)(data)[0], layer(data)[0], 1e-2)
 
 
 @needs_torch(2, 5)

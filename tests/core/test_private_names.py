@@ -13,7 +13,7 @@ from ampshim.core.torch_patches import applying
 from ampshim.core.torch_patches.rows import When
 from ampshim.core.torch_patches.table import TABLE
 
-from ..support.kit import needs_torch
+from ..support.kit import jit, needs_torch
 from ..support.process import ROOT
 
 PATCHED = [patch for fix in TABLE for patch in fix.patches if patch.is_private]
@@ -59,7 +59,7 @@ ON_INSTANCES = {
     "_is_replica": lambda: torch.nn.ReLU()._replicate_for_data_parallel(),
     "_raw_saved_result": lambda: torch.ones(1, requires_grad=True).exp().grad_fn,
     "_check_inf_per_device _get_scale_async _per_optimizer_states": lambda: torch.amp.GradScaler("cpu"),
-    "_c": lambda: torch.jit.script(torch.nn.ReLU()),
+    "_c": lambda: jit.script(torch.nn.ReLU()),
 }
 # Of other versions of torch. The code looks before it uses them.
 HISTORIC = "_step_count _with_counter _is_better"

@@ -132,6 +132,20 @@ TABLE = {
             torch.autograd.grad(torch.symeig(S.requires_grad_(), True)[0][0], S)""")
     },
     "qr-cholesky": {"1.13": _each("torch.qr(B); B.qr(some=False).Q; torch.cholesky(S); S.triu().cholesky(upper=True)")},
+    "torchscript": {
+        "1.13": [
+            *_each("""
+            torch.jit.script(filled(nn.Linear(3, 2)))(x); torch.jit.trace(nn.Tanh(), A)(S)
+            torch.jit.trace_module(filled(nn.Linear(3, 2)), {"forward": A})(x)
+            torch.jit.freeze(torch.jit.script(filled(nn.Linear(3, 2)).eval()))(x)
+            torch.jit.optimize_for_inference(torch.jit.trace(filled(nn.Linear(3, 2)).eval(), A))(x)
+            torch.jit.wait(torch.jit.fork(torch.neg, x))
+            torch.jit.set_fusion_strategy(torch.jit.set_fusion_strategy([("STATIC", 7)]))"""),
+            "import io\nfile = io.BytesIO()\ntorch.jit.save(torch.jit.script(filled(nn.Linear(3, 2))), file)\n"
+            "torch.jit.load(io.BytesIO(file.getvalue()))(x)",
+            "from torch.jit import interface, script_method\ninterface.__name__, script_method.__name__",
+        ]
+    },
     "moved-modules": {
         "1.1": [
             "from torch.tensor import Tensor\nTensor is torch.Tensor, torch.tensor([1])",

@@ -66,6 +66,30 @@ def test_legacy_reaches_children_that_never_import_apex(script):
     assert run(*LAUNCH, "--legacy", path).stdout.splitlines() == ["[[2.0, 0.0], [0.0, 0.0]] False", "True"]
 
 
+@needs_torch(1, 6)
+def test_torchscripts_decorators_work_on_every_torch(script):
+    path = script(
+        """
+        import torch
+
+        def twice(x):
+            return x * 2
+
+        @torch.jit.script
+        def gate(x):
+            return twice(x) + 1
+
+        class Cell(torch.jit.ScriptModule):
+            @torch.jit.script_method
+            def forward(self, x):
+                return gate(x)
+
+        print(Cell()(torch.ones(1)).item(), type(gate).__name__)
+        """
+    )
+    assert run(*LAUNCH, "--legacy", path).stdout.split() == ["3.0", "ScriptFunction"]
+
+
 def test_install_reaches_children_and_earlier_aliases_until_uninstall(script):
     path = script(
         """

@@ -24,7 +24,7 @@ from ampshim.legacy.restoring import load
 from ampshim.legacy.table import torch_calls, torch_names
 
 from ..support import engines
-from ..support.kit import initialize, levels, needs_cuda, needs_torch, train
+from ..support.kit import initialize, jit, levels, needs_cuda, needs_torch, train
 
 pytestmark = needs_torch(2, 3)
 ON = frozenset([Cure.LEGACY])
@@ -73,8 +73,8 @@ def loss_and_gradients(convert=lambda net: net):
         lambda net: net,
         copy.deepcopy,
         lambda net: pickle.loads(pickle.dumps(net)),
-        torch.jit.script,
-        lambda net: torch.jit.trace(net, torch.ones(5, 4), check_trace=False),
+        jit.script,
+        lambda net: jit.trace(net, torch.ones(5, 4), check_trace=False),
         lambda net: torch.fx.symbolic_trace(net),
         lambda net: torch.compile(net, backend="aot_eager", fullgraph=True),
     ],
@@ -252,7 +252,7 @@ def test_a_gradient_that_never_fitted_is_still_refused(legacy):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("convert", [lambda net: net, torch.jit.script], ids=["eager", "scripted"])
+@pytest.mark.parametrize("convert", [lambda net: net, jit.script], ids=["eager", "scripted"])
 def test_torchs_own_transformer_and_conv1d_are_as_they_were(request, convert):
     nets = nn.Transformer(2, 1, 1, 1, 2).eval(), nn.Conv1d(1, 1, 2)
     x = torch.rand(3, 1, 2)
@@ -306,7 +306,7 @@ def test_a_scalar_that_the_tensor_cannot_hold_is_not_scattered(dtype, value, leg
 
 @pytest.mark.filterwarnings("ignore")
 def test_a_trace_follows_a_scalar_that_is_scattered(legacy):
-    traced = torch.jit.trace(lambda x: torch.zeros(1, 2).scatter(1, torch.tensor([[1]]), x.max()), torch.ones(2))
+    traced = jit.trace(lambda x: torch.zeros(1, 2).scatter(1, torch.tensor([[1]]), x.max()), torch.ones(2))
     assert traced(torch.full((2,), 7.5)).tolist() == [[0, 7.5]]
 
 

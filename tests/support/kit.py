@@ -1,5 +1,8 @@
 """Small helpers for tests that train."""
 
+import importlib
+import types
+
 import pytest
 import torch
 from torch import nn
@@ -14,6 +17,13 @@ builtin_only = pytest.mark.parametrize("engine", ["builtin"])
 apex_only = pytest.mark.parametrize("engine", ["apex"])
 without_apex = pytest.mark.skipif(find_apex().kind is not Kind.NONE, reason="an apex is installed here")
 needs_cuda = pytest.mark.skipif(engines.DEVICE != "cuda", reason=coverage.NO_CUDA)
+# From torch 2.16 on, these are only in their private modules.
+jit = types.SimpleNamespace(
+    **{
+        name: getattr(torch.jit, name, None) or getattr(importlib.import_module(f"torch.jit.{home}"), name)
+        for name, home in {"script": "_script", "trace": "_trace", "save": "_serialization"}.items()
+    }
+)
 
 
 def needs_gpu(reason):

@@ -86,6 +86,19 @@ ROWS = (
         errors=_removed("qr", "cholesky"),
     ),
     Entry(
+        "torchscript",
+        "torch 2.16",
+        "`torch.jit.script`, `script_method`, `trace`, `save`, `load`, `freeze` and `fork`, with their kin",
+        (
+            Restore("torch.jit", "script script_method interface", "torch.jit._script"),
+            Restore("torch.jit", "trace trace_module", "torch.jit._trace"),
+            Restore("torch.jit", "save load", "torch.jit._serialization"),
+            Restore("torch.jit", "freeze optimize_for_inference", "torch.jit._freeze"),
+            Restore("torch.jit", "fork wait", "torch.jit._async"),
+            Restore("torch.jit", "set_fusion_strategy", "torch.jit._fuser"),
+        ),
+    ),
+    Entry(
         "moved-modules",
         "torch 1.9",
         "`from torch.tensor import Tensor`, `torch.nn._VF`, `torch._overrides`, and the profiler's helpers",
