@@ -1,17 +1,34 @@
 """Gradients that reach a step with no `scale_loss` of its own give fp32's result, or the user is told."""
 
+import itertools
+import threading
+
 import pytest
+import torch
 from torch import nn
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 
-from ..support.kit import SCALED, back, close, constant, initialize, needs_torch, sgd, step, told, total, unwarned
+from ..support.kit import (
+    SCALED,
+    back,
+    builtin_only,
+    close,
+    constant,
+    initialize,
+    needs_torch,
+    sgd,
+    step,
+    told,
+    total,
+    unwarned,
+)
 
 pytestmark = [needs_torch(1, 13), unwarned]
 UNSEEN, EDITED = "had no gradients from a plain backward", "own gradients were changed"
 
 LISTS = {
     "master_params": lambda amp, net, optimizer: amp.master_params(optimizer),
-    "a list": lambda amp, net, optimizer: list(amp.master_params(optimizer)),
+    "a chain": lambda amp, net, optimizer: itertools.chain(amp.master_params(optimizer)),
     "groups": lambda amp, net, optimizer: optimizer.param_groups[0]["params"],
     "model": lambda amp, net, optimizer: net.parameters(),
 }
@@ -72,11 +89,13 @@ def test_a_clip_in_a_closure_acts_on_plain_gradients(amp, level):
     assert close(net.weight, 0.3, 1e-3)
 
 
-def test_a_clip_that_filters_the_masters_out_is_told_of(amp):
+@pytest.mark.parametrize("gather", [list, iter])
+def test_a_clip_that_filters_the_masters_out_is_told_of(amp, gather):
     net, optimizer = initialize(amp, "O2", constant())
     optimizer.zero_grad()
     total(net).backward()
-    clip_grad_norm_([master for master in amp.master_params(optimizer) if master.grad is not None], 1.0)
+    kept = (master for master in amp.master_params(optimizer) if master.grad is not None)
+    clip_grad_norm_(gather(itertools.chain(kept, [torch.zeros(1)])), 1.0)
     with told(UNSEEN):
         optimizer.step()
 
@@ -176,3 +195,125 @@ def test_a_clip_between_the_steps_of_sharers_holds_for_the_second(amp, level, li
         assert close(clip_grad_norm_(LISTS[listed](amp, net, optimizer), limit), 2 * limit, 1e-2)
         optimizer.step()
     assert close(net.weight, 0.35, 1e-3)
+
+
+@pytest.mark.parametrize("listed", LISTS)
+def test_a_clip_does_not_hide_a_loop_that_missed_the_plain_gradients(amp, listed):
+    net, optimizer = initialize(amp, "O2", constant())
+    optimizer.zero_grad()
+    total(net).backward()
+    assert [master.grad for master in amp.master_params(optimizer)] == [None]
+    clip_grad_norm_(LISTS[listed](amp, net, optimizer), 100.0)
+    with told(UNSEEN):
+        optimizer.step()
+
+
+@pytest.mark.parametrize(
+    "zero",
+    [
+        lambda net: net.zero_grad(set_to_none=True),
+        lambda net: net.zero_grad(set_to_none=False),
+        lambda net: setattr(net.weight, "grad", None),
+    ],
+)
+def test_a_loop_over_masters_is_not_warned_of_gradients_that_are_then_dropped(amp, zero):
+    net, optimizer = initialize(amp, "O2", constant())
+    for _ in range(2):
+        total(net, 5.0).backward()
+        list(amp.master_params(optimizer))
+        zero(net)
+        total(net).backward()
+        optimizer.step()
+    assert close(net.weight, 0.1, 1e-3)
+
+
+def test_a_loop_over_masters_is_not_warned_of_gradients_that_were_zeroed_by_hand(amp):
+    net, optimizer = initialize(amp, "O2", constant())
+    for _ in range(2):
+        total(net).backward()
+        optimizer.step()
+        net.weight.grad.zero_()
+        (master,) = amp.master_params(optimizer)
+    assert close(master, 0.1, 1e-3)
+
+
+@SCALED
+@pytest.mark.parametrize("listed", ["master_params", "groups"])
+def test_a_gradient_that_is_assigned_for_the_second_sharer_is_used(amp, level, listed):
+    net, first, second = sharers(amp, level)
+    second.zero_grad()
+    total(net).backward()
+    first.step()
+    total(net).backward()
+    for param in LISTS[listed](amp, net, second):
+        param.grad = torch.full_like(param, -1.0)
+    second.step()
+    assert close(net.weight, 0.4, 1e-3)
+
+
+@SCALED
+@pytest.mark.parametrize("is_plain", [False, True])
+@pytest.mark.parametrize("is_between", [False, True])
+def test_sharers_do_not_step_with_a_gradient_that_was_set_to_none(amp, level, is_plain, is_between):
+    net, first, second = sharers(amp, level, loss_scale=8.0)
+    total(net).backward() if is_plain else back(amp, total(net), [first, second])
+    first.step()
+    if not is_between:
+        second.step()
+    net.weight.grad = None
+    assert close(clip_grad_norm_(amp.master_params(second), 1.0), 0)
+    second.step()
+    assert close(net.weight, 0.3 if is_between else 0.1, 1e-3)
+
+
+@SCALED
+@pytest.mark.parametrize("zero", [lambda param: setattr(param, "grad", None), lambda param: param.grad.data.zero_()])
+def test_each_call_of_a_plain_closure_that_zeroes_by_hand_gives_its_own_gradient(amp, level, zero):
+    def closure():
+        if net.weight.grad is not None:
+            zero(net.weight)
+        loss = (total(net) - 1) ** 2
+        loss.backward()
+        return loss
+
+    net, optimizer = initialize(amp, level, constant(), lambda params: torch.optim.LBFGS(params, 0.1, max_iter=5))
+    optimizer.step(closure)
+    found, net = net.weight, constant()
+    torch.optim.LBFGS(net.parameters(), 0.1, max_iter=5).step(closure)
+    assert close(found, net.weight, 2e-3) and not close(found, 0.5, 0.1)
+
+
+@needs_torch(2, 6)
+def test_the_total_norm_of_plain_gradients_is_in_fp32(amp):
+    net, optimizer = initialize(amp, "O2", constant())
+    optimizer.zero_grad()
+    total(net, 10_000.0).backward()
+    assert close(nn.utils.get_total_norm([net.weight.grad]), 80_000, 1e-3)
+
+
+def test_a_clip_on_another_thread_acts_on_plain_gradients(amp):
+    net, optimizer = initialize(amp, "O2", constant())
+    optimizer.zero_grad()
+    total(net).backward()
+    worker = threading.Thread(target=lambda: clip_grad_value_(amp.master_params(optimizer), 1.0))
+    worker.start()
+    worker.join()
+    optimizer.step()
+    assert close(net.weight, 0.4, 1e-3)
+
+
+@needs_torch(2, 3)
+@builtin_only
+def test_compiled_code_clips_the_plain_gradients_of_master_params(amp):
+    def update():
+        clip_grad_norm_(amp.master_params(optimizer), 2.0)
+        optimizer.step()
+
+    net, optimizer = initialize(amp, "O2", constant())
+    torch.compiler.reset()
+    for _ in range(2):
+        optimizer.zero_grad()
+        total(net).backward()
+        torch.compile(update, backend="eager")()
+    torch.compiler.reset()
+    assert close(net.weight, 0.4, 1e-3)

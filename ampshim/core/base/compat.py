@@ -47,6 +47,11 @@ def is_as_marked(tensor: Tensor, marked: Mark | None) -> bool:
     return marked is not None and marked[0]() is tensor and marked[1] == tensor._version
 
 
+def is_marked(tensor: Tensor | None, marked: Mark | None) -> bool:
+    """Whether this is the tensor that was marked, changed or not."""
+    return tensor is not None and marked is not None and marked[0]() is tensor
+
+
 def is_lazy(tensor: Tensor) -> bool:
     """Whether this is a lazy module's weight or buffer, which has no shape or values before the first forward pass."""
     return type(tensor).__name__ in ("UninitializedParameter", "UninitializedBuffer")

@@ -121,6 +121,8 @@ class Thread(threading.local):
         self.in_compiled_call = False
         # The thread is inside one of torch's clip functions, which has been given the true gradients.
         self.in_clip = False
+        # While such a function reads its argument, these are the cycles whose `amp.master_params` has run.
+        self.asked_for_clip: list[Any] | None = None
         # This event loop has a check pending, of whether a task has paused inside a region.
         self.checking_loop: object = None
         if TORCH < (2, 3) and isinstance(threading.current_thread(), threading._DummyThread):

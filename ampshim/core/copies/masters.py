@@ -9,7 +9,7 @@ import weakref
 import torch
 from torch import Tensor
 
-from ..base.compat import Mark, is_as_marked
+from ..base.compat import Mark, is_as_marked, is_marked
 from ..base.protocols import Scale
 from .records import MOST_COPIED, bookkeeping, column_sums, differs, has_moved
 
@@ -68,6 +68,10 @@ class Master:
         self.grad_mark: Mark | None = None
         self.grad_scale: Scale = 1.0
         self.zeroed = False
+        # This marks the master's gradient while it only waits for a sharer's step, or for a closure's next call.
+        self.kept: Mark | None = None
+        # This marks a plain gradient of the weight, which the master lacked when the script asked for the masters.
+        self.unseen: Mark | None = None
         by_weight[id(param)] = self
 
     def has_grad_as_pass_left_it(self) -> bool:
@@ -76,9 +80,10 @@ class Master:
         return grad is not None and not self.zeroed and is_as_marked(grad, self.grad_mark)
 
     def is_outdated(self) -> bool:
-        """Whether the weight's own gradient has changed since a shared master got it."""
+        """Whether the weight's own gradient has changed since the master got it. One that a script gave it is not."""
         grad, marked = self.param.grad, self.grad_mark
-        return self.shared and grad is not None and marked is not None and not is_as_marked(grad, marked)
+        is_from_weight = self.has_new_grad or is_marked(self.value.grad, self.kept)
+        return is_from_weight and grad is not None and marked is not None and not is_as_marked(grad, marked)
 
     def rounded(self) -> Tensor:
         return self.value.detach().to(self.layout.weight_dtype, copy=True)

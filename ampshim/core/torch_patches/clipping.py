@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 
 from ...patching import Function, Patches
-from ..base.compat import is_compiling
+from ..base.compat import is_compiling, never_compiled
 from ..base.messages import warn_once
 from ..base.protocols import Scale
 from ..base.state import thread
-from ..copies.masters import by_weight, find
+from ..copies.masters import Master, by_weight, find
 from ..copies.records import bookkeeping
-from ..training.cycle import SCALED_PHASES, Phase, all_cycles
+from ..training.accumulation import drop_kept
+from ..training.cycle import SCALED_PHASES, Cycle, Phase, all_cycles
 
 
 def patch_clips(patches: Patches) -> None:
@@ -35,44 +36,64 @@ def _listed(tensors: Tensor | Iterable[Tensor]) -> list[Tensor]:
 def _clip(call: Function, parameters: Tensor | Iterable[Tensor], *args: Any, **kwargs: Any) -> Any:
     if is_compiling() or thread.in_clip:
         return call(parameters, *args, **kwargs)
-    given = _listed(parameters)
-    plain = _plain_grads(given) if by_weight else {}
-    # A 16-bit norm could overflow, so these are clipped in fp32, and then written back.
-    stand_ins: dict[int, Any] = {key: _stand_in(grad, 1.0, finite=False) for key, grad in plain.items()}
-    true, thread.in_clip = [stand_ins.get(id(each), swapped) for each, swapped in zip(given, _true(given))], True
+    true, copies = _to_clip(parameters)
+    thread.in_clip = True
     try:
         # torch warns of a generator that is empty.
         result = call(true or parameters, *args, **kwargs)
     finally:
         thread.in_clip = False
     with bookkeeping():
-        for key, grad in plain.items():
-            grad.copy_(stand_ins[key].grad)
+        for grad, stand_in in copies:
+            grad.copy_(stand_in.grad)
     return result
 
 
-def _plain_grads(tensors: list[Tensor]) -> dict[int, Tensor]:
-    """By the id of a given weight or master, the weight's gradient, if that is from a plain `backward()`."""
-    found: dict[int, Tensor] = {}
-    for cycle in all_cycles():
-        masters = cycle.plain_masters()
-        ids = set(map(id, tensors)) if masters else set()
-        if any(id(master.value) in ids for master in masters):
-            cycle.note_clip()
-        for master in masters:
+@never_compiled
+def _to_clip(parameters: Tensor | Iterable[Tensor]) -> tuple[list[Tensor], list[tuple[Tensor, Any]]]:
+    asked: list[Cycle] = []
+    thread.asked_for_clip = asked
+    try:
+        given = _listed(parameters)
+    finally:
+        thread.asked_for_clip = None
+    # A filter may have dropped the masters for having no gradients.
+    for cycle in asked:
+        if not _among(cycle, set(map(id, given))):
+            cycle.note_asking()
+    return _true_or_widened(given)
+
+
+def _among(cycle: Cycle, ids: set[int]) -> list[Master]:
+    return [master for master in cycle.weights.masters if id(master.value) in ids or id(master.param) in ids]
+
+
+def _true_or_widened(tensors: list[Tensor]) -> tuple[list[Tensor], list[tuple[Tensor, Any]]]:
+    """The 16-bit norm of a plain pass's gradients could overflow. Each is also returned with its fp32 stand-in."""
+    ids, copies = set(map(id, tensors)), {}
+    for cycle in all_cycles() if by_weight else ():
+        masters = _among(cycle, ids) if cycle.phase is Phase.EMPTY else []
+        drop_kept(masters)
+        for master in cycle.plain_among(masters):
             grad = master.param.grad
             if grad is not None and not grad.is_sparse:
-                found.update({id(each): grad for each in (master.value, master.param) if id(each) in ids})
-    return found
+                for key in ids & {id(master.value), id(master.param)}:
+                    copies[key] = grad, _stand_in(grad, 1.0, finite=False)
+    true = [copies[id(each)][1] if id(each) in copies else swapped for each, swapped in zip(tensors, _true(tensors))]
+    return true, list(copies.values())
 
 
 def _total_norm(call: Function, tensors: Tensor | Iterable[Tensor], *args: Any, **kwargs: Any) -> Any:
     if is_compiling() or thread.in_clip or not by_weight:
         return call(tensors, *args, **kwargs)
-    given = _listed(tensors)
-    owner_of = _owners_of(given)
-    owners = [owner_of[id(grad)] if id(grad) in owner_of else _holder_of(grad) for grad in given]
-    return call([each.grad for each in _true(owners) if each.grad is not None], *args, **kwargs)
+    return call(_true_grads(_listed(tensors)), *args, **kwargs)
+
+
+@never_compiled
+def _true_grads(grads: list[Tensor]) -> list[Tensor]:
+    owner_of = _owners_of(grads)
+    true, _ = _true_or_widened([owner_of[id(grad)] if id(grad) in owner_of else _holder_of(grad) for grad in grads])
+    return [each.grad for each in true if each.grad is not None]
 
 
 def _owners_of(grads: list[Tensor]) -> dict[int, Tensor]:

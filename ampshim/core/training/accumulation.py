@@ -9,7 +9,7 @@ from typing import List, Sequence, Tuple
 import torch
 from torch import Tensor
 
-from ..base.compat import NARROW, add_each, copy_each, is_as_marked, mark, untracked
+from ..base.compat import NARROW, add_each, copy_each, is_as_marked, is_marked, mark, untracked
 from ..base.messages import world_size
 from ..base.protocols import Scale
 from ..copies.masters import Layout, Master
@@ -90,7 +90,7 @@ def prepare_masters(masters: Sequence[Master], carried: Scale | None, scale: Sca
             rescale([master.param.grad for master in masters], float(scale) / float(carried))
         return
     for master in masters:
-        grad = master.param.grad
+        grad, master.kept, master.unseen = master.param.grad, None, None
         if not master.has_new_grad or grad is None:
             master.value.grad = None
         master.zeroed = master.zeroed and grad is not None and is_as_marked(grad, master.grad_mark)
@@ -191,9 +191,22 @@ def has_plain_grad(master: Master) -> bool:
     if master.zeroed:
         return not is_as_marked(grad, marked)
     if master.value.grad is None:
-        return marked is None or marked[0]() is not grad or is_one(master.grad_scale)
-    # A shared master keeps its gradient after a step, until the weight has another.
-    return master.is_outdated() and not master.has_new_grad and is_one(master.grad_scale)
+        return not is_marked(grad, marked) or is_one(master.grad_scale)
+    return is_marked(master.value.grad, master.kept) and master.is_outdated() and is_one(master.grad_scale)
+
+
+def keep(masters: Sequence[Master]) -> None:
+    """These masters' gradients may be used again, but only until their weights have others."""
+    for master in masters:
+        if master.has_new_grad and master.value.grad is not None:
+            master.kept = mark(master.value.grad)
+
+
+def drop_kept(masters: Sequence[Master]) -> None:
+    """Drop a gradient that a master has kept, if the script has set that of its weight to None."""
+    for master in masters:
+        if master.kept is not None and master.param.grad is None and is_marked(master.value.grad, master.kept):
+            master.value.grad = master.kept = None
 
 
 def drop_discarded(masters: Sequence[Master]) -> None:
@@ -211,14 +224,14 @@ def follow_zeroed(masters: Sequence[Master]) -> None:
     for master in masters:
         grad = master.param.grad
         master.value.grad, master.has_new_grad, master.zeroed = None, False, grad is not None
-        master.grad_mark = None if grad is None else mark(grad)
+        master.grad_mark, master.kept, master.unseen = None if grad is None else mark(grad), None, None
 
 
 def zero(masters: Sequence[Master], *, to_none: bool) -> None:
     """`zero_grad` for the weights that have masters. The masters' own zeros take no memory until a pass or a step."""
     if to_none:
         for master in masters:
-            master.param.grad = master.value.grad = master.grad_mark = None
+            master.param.grad = master.value.grad = master.grad_mark = master.kept = master.unseen = None
             master.has_new_grad = master.zeroed = False
         return
     for param in [master.param for master in masters]:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..base.compat import NARROW, TORCH, casting_loaded_state
 from ..base.protocols import Optimizer, Optimizers, Options
+from ..base.state import thread
 from ..copies import masters, refusals
 from . import methods
 from .cycle import Cycle, Phase
@@ -163,7 +164,10 @@ def handing_out(optimizer: Optimizer, params: Iterable[Tensor]) -> Iterator[Tens
         return
     mirror = cycle.weights.mirror
     mirror.handed_out = True
-    cycle.note_asking()
+    if thread.asked_for_clip is None:
+        cycle.note_asking()
+    else:
+        thread.asked_for_clip.append(cycle)
     yield from params
     if cycle.phase is Phase.EMPTY and not cycle.stepping:
         mirror.give_if_bypassed()

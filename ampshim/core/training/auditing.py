@@ -45,8 +45,8 @@ SHARED = (
 )
 UNSEEN = (
     "amp.master_params had no gradients from a plain backward() when the script asked for it, since those reach the "
-    "masters only at the step. So any norm of them was wrong, and any edit is lost. Run backward() inside "
-    "`with amp.scale_loss(loss, optimizer)`, or use the gradients of model.parameters()."
+    "masters only at the step. So any norm of them was wrong, and any edit is lost, unless a clip function of torch's "
+    "made it. Run backward() inside `with amp.scale_loss(loss, optimizer)`, or use the gradients of model.parameters()."
 )
 
 # This has an item for each call of backward() that is under way. A checkpoint makes one inside another.
@@ -88,8 +88,6 @@ class Auditor:
         self._sums: list[tuple[Master, Mark | None, Tensor]] = []
         # The script zeroes gradients in a way that amp cannot see, or has been told. The next audit looks again.
         self._has_looked = False
-        # The script has asked for the masters this often while they lacked a plain pass's gradients, but for a clip.
-        self.early_asks = 0
 
     def count_step(self, *, is_called_for: bool) -> None:
         """A sign of a write calls for an audit at once, but not at every step of a script that always writes."""

@@ -7,7 +7,7 @@ from typing import Sequence
 
 from torch import Tensor
 
-from ..base.compat import Mark, is_as_marked, untracked
+from ..base.compat import Mark, is_as_marked, is_marked, mark, untracked
 from ..base.messages import warn_once
 from ..base.protocols import Scale
 from ..base.state import thread
@@ -208,7 +208,7 @@ class Cycle:
 
     def discard(self) -> None:
         """`zero_grad` discards the gradients that were set aside, too."""
-        self._aside, self.auditor.strays, self.auditor.early_asks = [], [], 0
+        self._aside, self.auditor.strays = [], []
 
     def doubt(self, scaler: HostScaler | None) -> None:
         """Another optimizer's pass, with this scaler, may have left an overflow in the gradients."""
@@ -272,6 +272,7 @@ class Cycle:
         strays = self.auditor.before_step() if self.auditor.strays else []
         if strays:
             self.doubt(None)
+        accumulation.drop_kept(self.weights.masters)
         if self.phase is Phase.EMPTY:
             # Other strays may come from a plain pass inside a block, so the step uses them.
             self._take_plain(left_out if strays else [])
@@ -286,22 +287,20 @@ class Cycle:
             # After delay_overflow_check, the script may have counted the pass itself.
             Cycle.settle([self], Uncounted() if self.phase is Phase.EMPTY else self.scaler, counts=False)
 
-    def plain_masters(self) -> list[Master]:
+    def plain_among(self, masters: Sequence[Master]) -> list[Master]:
         """Those that will get their weights' plain gradients at the step, and lack them until then."""
-        if self.phase is not Phase.EMPTY or not self.is_on_this_thread:
-            return []
         strays = set(map(id, self.auditor.strays))
-        return [
-            each for each in self.weights.masters if accumulation.has_plain_grad(each) and id(each.param) not in strays
-        ]
+        return [each for each in masters if accumulation.has_plain_grad(each) and id(each.param) not in strays]
 
     def note_asking(self) -> None:
         """The script has asked for the masters, and may mean to read or edit their gradients."""
-        self.auditor.early_asks += not all(master.has_grad_as_pass_left_it() for master in self.plain_masters())
-
-    def note_clip(self) -> None:
-        """One of torch's clip functions has been given the masters, and reaches the plain gradients."""
-        self.auditor.early_asks = max(0, self.auditor.early_asks - 1)
+        if self.phase is not Phase.EMPTY or not self.is_on_this_thread:
+            return
+        plain = [each for each in self.plain_among(self.weights.masters) if not each.has_grad_as_pass_left_it()]
+        grads = [each.param.grad for each in plain if each.param.grad is not None]
+        if grads and auditing.any_nonzero(grads):
+            for master, grad in zip(plain, grads):
+                master.unseen = mark(grad)
 
     def _take_plain(self, strays: Sequence[Tensor]) -> None:
         """No block has run for this step, so the model's gradients may come from a plain `backward()`."""
@@ -312,16 +311,18 @@ class Cycle:
             if accumulation.has_plain_grad(master):
                 master.value.grad = None
                 plain.append(master)
-                if self.auditor.early_asks:
+                if is_marked(master.param.grad, master.unseen):
                     warn_once(auditing.UNSEEN)
+                master.unseen = None
             elif master.zeroed:
                 # The script may have written to the zeros of either copy, through `.data`.
                 plain.append(master)
             elif master.value.grad is None:
                 warn_once(auditing.LEFT_OUT)
-            elif master.is_outdated():
+            elif master.shared and master.is_outdated():
                 warn_once(auditing.EDITED)
         accumulation.add_to_masters(plain, 1.0, None)
+        accumulation.keep(plain)
         if plain:
             self.doubt(None)
 
@@ -357,14 +358,16 @@ class Cycle:
             mirror = self.weights.mirror
             self.auditor.count_step(is_called_for=bool(mirror.masters) and mirror.has_heard_of_a_write())
             mirror.audit(self.auditor.is_due)
-        self._passes_at_step, self.auditor.early_asks = self.passes, 0
+        self._passes_at_step = self.passes
         if self.phase not in SCALED_PHASES:
             self.phase = Phase.EMPTY
         for master in self.weights.masters:
-            master.has_new_grad = False
             # The gradient of a shared master waits for its other optimizer.
-            if not master.shared:
-                master.value.grad = None
+            if master.shared:
+                accumulation.keep([master])
+            else:
+                master.value.grad = master.kept = None
+            master.has_new_grad = False
         # After a step in its own block, the gradients are the script's to edit until the next pass.
         if self.blocks and (auditing.backward_calls or not self.scaled_losses):
             self.watch()
