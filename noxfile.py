@@ -16,6 +16,8 @@ STACKS = {
     "torch-1.6": ("3.7", "22.03", ["torch==1.6.0"], ()),
     "torch-1.13": ("3.7", "22.03", ["torch==1.13.1"], ()),
     "torch-2.3": ("3.11", "25.04", ["torch==2.3.0", "numpy<2", "wrapt==1.16.0"], QUICK),
+    "torch-2.9": ("3.11", "25.04", ["torch==2.9.1"], QUICK),
+    "torch-2.16": ("3.11", "25.04", ["torch==2.16.0"], ()),
     "apex-25.04": ("3.11", "25.04", [CURRENT, "matplotlib", "rich"], ()),
     "apex-rocm": ("3.11", "rocm", [CURRENT], ("-k", "apex", *QUICK)),
     "apex-without-amp": ("3.11", "no-amp", [CURRENT], ("-k", "builtin", *QUICK)),

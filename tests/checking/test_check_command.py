@@ -317,7 +317,7 @@ def test_a_name_that_came_back_is_no_blocker(numpy, found, check, monkeypatch):
         ("resize-of-data", "x.data.resize_(3)", "x.data = x.data.resize_(3); self.data.resize_(4)"),
         ("resize-of-data", "self.boxes.data.resize_as_(x)", "data.resize_as_(x)"),
         ("stft", "torch.functional.stft(x, 4)", "torch.functional.stft(x, 4, return_complex=True)"),
-        ("checkpoints", "torch.serialization.load(f)", "torch.jit.load(f)"),
+        ("checkpoints", "torch.serialization.load(f)", "torch.export.load(f)"),
     ],
 )
 def test_a_call_is_judged_by_its_arguments(problem, refused, sound, check, monkeypatch):
