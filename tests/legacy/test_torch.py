@@ -66,6 +66,11 @@ def test_a_line_gives_what_it_gave(case, capsys):
     # A torch that still takes `verbose` ignores it.
     if case.release != RELEASE and not is_needed(ROWS[case.entry]) and "verbose=True" in case.code:
         wanted.pop("printed", None)
+    # Such a torch does not show which alias `relu` has kept, so the view is still refused.
+    if case.entry == "view" and ".relu()" in case.code and (2, 3) <= TORCH < (2, 10):
+        with pytest.raises(RuntimeError, match="view size is not compatible"):
+            outcome(*run)
+        return
     found = outcome(*run)
     # A torch that does not refuse this subclass skips its `__getitem__`, and what runs is only reported.
     if "Doubled" in case.code and found != wanted:

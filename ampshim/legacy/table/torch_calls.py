@@ -156,7 +156,8 @@ ROWS = (
         (Pattern("view of a transposed comparison"),),
         (r"view size is not compatible with input tensor's size and stride",),
         advice="The result is laid out anew, so the view is a true one. That needs torch 2.1, and no other view of the "
-        "result may be alive: if one is, write `reshape`.",
+        "result may be alive. Before torch 2.10, an op that keeps its result for the backward pass, as `relu` does, "
+        "counts as one. In those cases, write `reshape`.",
     ),
     Entry(
         "write-to-a-chunk",
