@@ -26,7 +26,7 @@ from .casts.regions import ENTERS_A_REGION
 from .lowering import CURE, lower
 
 # Older versions lack some of the settings that are made here and in `lower`.
-_OLDEST = (2, 9)
+_OLDEST = (2, 10)
 _DYNAMO: dict[str, Any] = {
     # By default, a hook that is put on a layer after the first call would never run.
     "skip_nnmodule_hook_guards": False,
@@ -50,7 +50,7 @@ def is_supported() -> bool:
 def require_support() -> None:
     if not is_supported():
         raise RuntimeError(
-            f"Compiling models needs torch 2.9 or later, and this is torch {torch.__version__}. "
+            f"Compiling models needs torch 2.10 or later, and this is torch {torch.__version__}. "
             f"Upgrade torch, or {CURE}, and unset AMPSHIM_COMPILE."
         )
 
@@ -152,6 +152,11 @@ def _describe(error: Exception) -> str:
     """The first line of torch's long message, and the last line of the script that it had reached."""
     cause = getattr(error, "inner_exception", None) or error.__cause__ or error
     text = str(cause).strip().partition("\n")[0].rstrip(".:") or type(cause).__name__
-    text = ENTERS_A_REGION if ENTERS_A_REGION in str(error) else text
+    text = ENTERS_A_REGION if _is_for_a_region(error) else text
     frames = [frame for frame in getattr(error, "real_stack", None) or () if not frame.filename.startswith(_LIBRARIES)]
     return f"{text} (at {frames[-1].filename}:{frames[-1].lineno})" if frames else text
+
+
+def _is_for_a_region(error: BaseException | None) -> bool:
+    """torch 2.10 gives the reason only in an error that it has since replaced."""
+    return error is not None and (ENTERS_A_REGION in str(error) or _is_for_a_region(error.__context__))

@@ -37,7 +37,7 @@ from ..support.kit import (
 from ..support.process import run, run_code
 
 # Tracing even a tiny model takes most of a second.
-pytestmark = [needs_torch(2, 9), pytest.mark.many_cases]
+pytestmark = [needs_torch(2, 10), pytest.mark.many_cases]
 
 
 class Backend:

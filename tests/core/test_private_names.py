@@ -84,7 +84,7 @@ def test_the_name_exists(name):
     assert pkgutil.resolve_name(name) is not None
 
 
-@needs_torch(2, 9)
+@needs_torch(2, 10)
 def test_what_compiling_needs_exists():
     from ampshim.core import compiling, lowering
 
@@ -103,8 +103,8 @@ def test_what_compiling_needs_exists():
 )
 def test_the_target_of_a_patch_exists(patch):
     """An optional one too: it may be absent from old torch, but a new one that lacks it needs another patch."""
-    if patch.needed == "core.compiling:is_asked_for" and TORCH < (2, 9):
-        pytest.skip("compile=True needs torch 2.9")
+    if patch.needed == "core.compiling:is_asked_for" and TORCH < (2, 10):
+        pytest.skip("compile=True needs torch 2.10")
     importlib.import_module(patch.module)
     assert list(applying.places(patch))
 

@@ -335,7 +335,7 @@ def test_the_optimizers_ops_are_not_blamed_on_casts(amp):
 
 
 @builtin_only
-@needs_torch(2, 9)
+@needs_torch(2, 10)
 @pytest.mark.parametrize("compiles", [False, True])
 def test_compiling_is_advised_for_a_busy_host_unless_it_is_on(install, monkeypatch, compiles):
     monkeypatch.setattr("ampshim.core.lowering._BACKEND", "aot_eager")
