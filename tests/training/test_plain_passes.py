@@ -57,6 +57,7 @@ def test_a_clip_acts_on_plain_gradients(amp, level, listed, to_none):
 @SCALED
 def test_plain_gradients_may_be_clipped_as_they_accumulate(amp, level):
     net, optimizer = initialize(amp, level, constant())
+    optimizer.zero_grad()
     for factor in (1.0, -0.25):
         total(net, factor).backward()
         clip_grad_value_(amp.master_params(optimizer), 1.0)
