@@ -59,7 +59,7 @@ def _to_clip(parameters: Tensor | Iterable[Tensor]) -> tuple[list[Tensor], list[
         thread.asked_for_clip = None
     # A filter may have dropped the masters for having no gradients.
     for cycle in asked:
-        if not _among(cycle, set(map(id, given))):
+        if cycle.phase is Phase.EMPTY and not _among(cycle, set(map(id, given))):
             cycle.note_asking()
     return _true_or_widened(given)
 
