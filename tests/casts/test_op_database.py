@@ -74,4 +74,4 @@ def test_every_op_without_an_fp16_kernel_on_cuda_has_a_rule_there():
     }
     # One takes no tensor. The other lacks fp16 only as the nuclear norm, which has a rule of its own.
     assert {name for name in lacking if not has_rule(name)} == {"broadcast_shapes", "norm"}
-    assert {"histc", "igamma"} < lacking
+    assert {"histc", "igamma"} < lacking and ("angle" in lacking or TORCH >= (2, 14))

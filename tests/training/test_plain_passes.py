@@ -101,6 +101,16 @@ def test_a_clip_that_filters_the_masters_out_is_told_of(amp, gather):
         optimizer.step()
 
 
+def test_a_clip_of_a_list_of_the_masters_acts_but_is_told_of_like_any_loop(amp):
+    net, optimizer = initialize(amp, "O2", constant())
+    optimizer.zero_grad()
+    total(net).backward()
+    assert close(clip_grad_norm_(list(amp.master_params(optimizer)), 2.0), 8, 1e-2)
+    with told(UNSEEN):
+        optimizer.step()
+    assert close(net.weight, 0.45, 1e-3)
+
+
 def test_a_clip_of_the_masters_leaves_another_passs_scaled_gradients_out(amp):
     net = nn.Sequential(constant(), constant())
     optimizers = [sgd(layer.parameters()) for layer in net]
