@@ -300,3 +300,43 @@ def test_nothing_is_shared_with_another_stream(amp):
             outputs.append(net(ones().requires_grad_()))
         side.synchronize()
     assert saved[count:] and before.isdisjoint(tensor.data_ptr() for tensor in saved[count:])
+
+
+def grad_by_compiling(data):
+    torch._dynamo.reset()
+    return torch.autograd.grad(torch.compile(lambda t: (t * t).sum(), backend="aot_eager")(data), data)[0]
+
+
+def grad_by_tracing(data):
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    traced = make_fx(lambda t: torch.autograd.grad((t * t).sum(), t)[0])(data)
+    assert not any("copy" in str(node.target) for node in traced.graph.nodes)
+    return traced(data)
+
+
+OTHER_PASSES = {
+    "compiled": grad_by_compiling,
+    "traced": grad_by_tracing,
+    "func.grad": lambda data: torch.func.grad(lambda t: (t * t).sum())(data),
+    "jacrev": lambda data: torch.func.jacrev(lambda t: (t * t).sum())(data),
+}
+
+
+@pytest.mark.parametrize("kind", OTHER_PASSES)
+def test_a_graph_with_a_shared_copy_disturbs_no_other_kind_of_pass(amp, kind):
+    net, _ = initialize(amp, "O1", constant(1.0))
+    data = ones().requires_grad_()
+    loop = [net(data) for _ in range(6)]
+    assert close(OTHER_PASSES[kind](data), 2) and loop
+
+
+def test_a_perturbation_that_is_put_back_reaches_no_pass_under_vmap(amp):
+    net, _ = initialize(amp, "O1", constant(1.0))
+    data = ones().requires_grad_()
+    clean = sum(net(data).float().sum() for _ in range(6))
+    net.weight.data.fill_(3)
+    kept = net(data)
+    net.weight.data.fill_(1)
+    grads = torch.vmap(lambda seed: torch.autograd.grad(clean, data, seed)[0])(torch.ones(2))
+    assert close(grads, 6 * net.out_features) and kept.requires_grad

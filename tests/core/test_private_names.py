@@ -38,6 +38,7 @@ PRIVATE = """
     torch._C._storage_Use_Count torch.optim.optimizer:_global_optimizer_post_hooks
     torch._fused_adam_ torch._fused_adamw_ torch._fused_sgd_ torch.optim.optimizer:_global_optimizer_pre_hooks
     torch._C._len_torch_dispatch_stack torch.UntypedStorage._cdata torch.UntypedStorage._new_with_weak_ptr
+    torch._C._DisableFuncTorch torch._C._DisablePythonDispatcher torch._C._DisableTorchDispatch
     torch._C._VariableFunctions torch._C._linalg torch.autograd.forward_ad._current_level
     torch._C._autograd._get_creation_meta torch._C._autograd._set_creation_meta torch.Tensor._is_view
     torch.distributions.Distribution._validate_args torch.nn.Conv2d._conv_forward torch.nn._reduction

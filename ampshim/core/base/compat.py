@@ -145,6 +145,16 @@ def untracked() -> ContextManager[object]:
     return torch._C._ExcludeDispatchKeyGuard(_TRACKING) if TORCH >= (2, 3) else torch.no_grad()
 
 
+def unobserved() -> ContextManager[object]:
+    """Ops on ordinary tensors run as they are in here, unseen by dispatch modes and by the transforms of torch.func."""
+    if TORCH < (2, 3) or not (torch._C._len_torch_dispatch_stack() or _is_transforming()):
+        return _NOTHING
+    stack = contextlib.ExitStack()
+    for switch in (torch._C._DisableTorchDispatch, torch._C._DisablePythonDispatcher, torch._C._DisableFuncTorch):
+        stack.enter_context(switch())
+    return stack
+
+
 def suits_foreach(tensors: list[Tensor]) -> bool:
     """Whether a foreach op can take these tensors. Up to torch 2.7, some of CUDA's index with 32 bits."""
     return bool(tensors) and (TORCH >= (2, 8) or max(map(Tensor.numel, tensors)) < _FOREACH_LIMIT)

@@ -17,7 +17,15 @@ from torch.multiprocessing import reductions
 from torch.nn import Parameter
 
 from ...patching import Args, Function, Kwargs
-from ..base.compat import TORCH, convert, in_backward, is_capturing, is_on_default_stream, is_traced_by_dynamo
+from ..base.compat import (
+    TORCH,
+    convert,
+    in_backward,
+    is_capturing,
+    is_on_default_stream,
+    is_traced_by_dynamo,
+    unobserved,
+)
 from ..base.state import current
 
 _FLOAT32, _CAN_SHARE = torch.float32, TORCH >= (2, 3)
@@ -78,9 +86,11 @@ _last_uses: dict[int, int] = {}
 
 def refill() -> None:
     """Before a backward pass: a later use may have filled a shared copy from weights that have been put back since."""
-    for key, fill in list(_refills.items()):
-        if not fill():
-            _refills.pop(key, None)
+    # The pass may be one that is being traced or transformed, to which these copies are nothing.
+    with unobserved():
+        for key, fill in list(_refills.items()):
+            if not fill():
+                _refills.pop(key, None)
 
 
 def run_backward(call: Function, _: None, args: Args, kwargs: Kwargs) -> object:
