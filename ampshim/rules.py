@@ -55,10 +55,14 @@ class Rule:
     autocast_differs: bool = False
     # Models call the op often, and its builtin takes the operator's arguments, so a kernel may call that instead.
     is_hot: bool = False
+    # The op is so cheap that the way into a Python kernel costs more, so at the built-in O1 a guard goes round that.
+    has_bypass: bool = False
     # The op belongs to this package, and not to torch.
     library: str | None = None
     # The argument at this place is the weight.
     weight_at: int | None = None
+    # On a matrix, the op is the product with its weight's transpose, plus its bias.
+    is_affine: bool = False
     # The op is one step of an RNN, whose weights come one by one, and not as a list.
     is_cell: bool = False
     # The first argument is an equation, which may describe a product that sums over nothing.
@@ -259,6 +263,8 @@ _QUIRKS: dict[str, dict[str, Any]] = {
        convolution _convolution""": {"weight_at": 1},
     "gru_cell lstm_cell rnn_relu_cell rnn_tanh_cell": {"is_cell": True},
     "dot einsum gelu lerp linalg.vector_norm masked_fill scaled_dot_product_attention": {"is_hot": True},
+    "dot linalg.vector_norm": {"has_bypass": True},
+    "linear": {"is_affine": True},
     "einsum": {"takes_equation": True},
     "cat stack": {"takes_sequence": True},
     "linalg.vector_norm": {"widens_by_keyword": True},

@@ -20,7 +20,7 @@ _TYPE = torch.Tensor.type
 def for_steps(patches: Patches) -> None:
     """What apex needs all the time. None of it slows a call down."""
     patches.set(torch.Tensor, "is_cuda", True)
-    patches.set(compat, "_stream_handle", lambda index: 0)  # a CUDA build of torch would ask the driver
+    patches.set(compat, "stream_handle", lambda index: 0)  # a CUDA build of torch would ask the driver
     patches.set(torch.version, "cuda", "12.1")  # apex lists bmm by this
     patches.set(torch.nn.RNNBase, "flatten_parameters", flatten)
     for kind in _KINDS:

@@ -302,6 +302,79 @@ def test_nothing_is_shared_with_another_stream(amp):
     assert saved[count:] and before.isdisjoint(tensor.data_ptr() for tensor in saved[count:])
 
 
+@builtin_only
+@pytest.mark.parametrize("bias", [True, False])
+def test_a_linear_layer_in_a_loop_shares_its_transpose(amp, bias):
+    net, _ = initialize(amp, "O1", nn.Linear(4, 6, bias))
+    outputs = [net(ones()) for _ in range(20)]
+    assert len({output.grad_fn.next_functions[-1][0] for output in outputs}) <= 5
+
+
+CALLS_OF_LINEAR = {
+    "a matrix": lambda data, net: net(data),
+    "a 16-bit matrix": lambda data, net: net(data.half()),
+    "the other 16-bit type": lambda data, net: net(data.bfloat16()),
+    "a transposed matrix": lambda data, net: net(data.t()),
+    "a vector": lambda data, net: net(data[0]),
+    "a batch": lambda data, net: net(data.view(2, 2, 4)),
+    "no bias": lambda data, net: F.linear(data, net.weight),
+    "None for a bias": lambda data, net: F.linear(data, net.weight, None),
+    "a computed bias": lambda data, net: F.linear(data, net.weight, net.bias * 2),
+    "another layer's bias": lambda data, net: F.linear(data, net.weight, net.other),
+    "a bias by keyword": lambda data, net: F.linear(data, net.weight, bias=net.other),
+    "a parameter for an input": lambda data, net: net(net.weight),
+    "another op": lambda data, net: data @ net.weight,
+}
+
+
+@builtin_only
+@pytest.mark.parametrize("name", CALLS_OF_LINEAR)
+def test_a_looping_weight_serves_any_call_as_a_fresh_cast_does(amp, name):
+    net = nn.Linear(4, 4)
+    net.other = nn.Parameter(torch.randn(4))
+    initialize(amp, "O1", net)
+    data = torch.randn(4, 4, requires_grad=True)
+
+    def results():
+        output = CALLS_OF_LINEAR[name](data, net)
+        grads = torch.autograd.grad(output.float().square().sum(), [data, *net.parameters()], allow_unused=True)
+        return [output, *grads]
+
+    want = results()
+    loop = [net(data) for _ in range(6)]
+    assert results()[0].dtype == want[0].dtype == loop[0].dtype
+    for ours, fresh in zip(results(), want):
+        assert ours is fresh is None or close(ours, fresh, 2**-8 * fresh.abs().max())
+
+
+@builtin_only
+def test_a_linear_layer_in_a_loop_needs_no_rule_for_the_products(amp):
+    for name in ("addmm", "mm"):
+        amp.lists.torch_overrides.FP16_FUNCS.remove(name)
+        amp.lists.tensor_overrides.FP16_FUNCS.remove(name)
+    net, _ = initialize(amp, "O1", nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4, bias=False)))
+    assert {layer(ones()).dtype for layer in net for _ in range(8)} == {torch.half}
+
+
+@builtin_only
+@pytest.mark.parametrize("layer", ["linear", "conv", "cell"])
+@pytest.mark.parametrize("emptied", ["tensor", "storage"])
+def test_a_loop_goes_on_after_its_saved_weight_is_offloaded(amp, layer, emptied):
+    # The simulated device cannot resize a storage.
+    device = "cpu" if emptied == "storage" else None
+    net, _ = initialize(amp, "O1", REUSED[layer]().to(device))
+    data, saved = ones().to(device).requires_grad_(), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t.detach().clone(), lambda t: t):
+        outputs = [net(data) for _ in range(6)]
+    sizes = [weight.numel() for weight in net.parameters() if weight.dim() > 1]
+    for tensor in [each for each in saved if each.numel() in sizes]:
+        if emptied == "tensor":
+            tensor.data = tensor.new_empty(0)
+        else:
+            tensor.untyped_storage().resize_(0)
+    assert close(net(data), outputs[0], 0)
+
+
 def grad_by_compiling(data):
     torch._dynamo.reset()
     return torch.autograd.grad(torch.compile(lambda t: (t * t).sum(), backend="aot_eager")(data), data)[0]

@@ -17,7 +17,8 @@ from ...core.casts import guards, regions, registry, wrappers
 from ...core.torch_patches.applying import When, apply, in_force
 from ...patching import Args, Function, Kwargs, Patches
 from ...rules import Policy
-from . import kernels, registries, rescue, threads
+from . import registries, threads
+from .o1 import kernels, rescue
 
 # These are the calls of amp.register_*_function, by the owner's id and the name. They outlast a second initialize.
 registered: dict[tuple[int, str], tuple[object, Policy]] = {}

@@ -77,14 +77,19 @@ def widen(tensor: Tensor) -> Tensor:
 # Where torch lacks one of these, `bool` stands in, since it answers False. The second is the cheaper.
 is_compiling: Callable[[], bool] = getattr(getattr(torch, "compiler", None), "is_compiling", bool)
 is_traced_by_dynamo: Callable[[], bool] = getattr(getattr(torch, "compiler", None), "is_dynamo_compiling", bool)
-_is_transforming: Callable[[], bool] = getattr(torch._C, "_are_functorch_transforms_active", bool)
-_is_tracing: Callable[[], object] = getattr(torch._C, "_is_tracing", torch._C._get_tracing_state)
-_stream_handle: Callable[[int], int] = getattr(torch._C, "_cuda_getCurrentRawStream", lambda index: 0)
+is_transforming: Callable[[], bool] = getattr(torch._C, "_are_functorch_transforms_active", bool)
+is_tracing: Callable[[], object] = getattr(torch._C, "_is_tracing", torch._C._get_tracing_state)
+stream_handle: Callable[[int], int] = getattr(torch._C, "_cuda_getCurrentRawStream", lambda index: 0)
+
+
+def device_type(tensor: Tensor) -> str:
+    """`tensor.device.type`, which takes several times as long."""
+    return "cuda" if tensor.is_cuda else tensor.device.type
 
 
 def is_on_default_stream(tensor: Tensor) -> bool:
     """Whether an op on this tensor would run there now. No CUDA graph is ever captured on that stream."""
-    return not tensor.is_cuda or _stream_handle(tensor.get_device()) == 0
+    return not tensor.is_cuda or stream_handle(tensor.get_device()) == 0
 
 
 def never_compiled(function: _Function) -> _Function:
@@ -98,7 +103,7 @@ def break_graph(reason: str) -> None:
 
 def is_capturing() -> bool:
     """Whether tensors stand for a graph's values now, so that none may be kept for later."""
-    return is_compiling() or _is_transforming() or bool(_is_tracing())
+    return is_compiling() or is_transforming() or bool(is_tracing())
 
 
 def may_be_differentiated() -> bool:
@@ -135,6 +140,12 @@ if TORCH >= (2, 3):
     _TRACKING = _keys("ADInplaceOrView", "AutogradFunctionality", *AUTOCAST_KEYS)
 
 
+@functools.lru_cache(maxsize=None)
+def autocast_key(device: str) -> Any:
+    """The dispatch key of autocast on a device type. A thread that excludes it has autocast off there."""
+    return getattr(torch._C.DispatchKey, AUTOCAST_KEYS[device])
+
+
 def autocast_off(devices: tuple[str, ...]) -> ContextManager[object]:
     """Stop torch's autocast on some device types. Only torch 2.3 and later is ever given any."""
     return torch._C._ExcludeDispatchKeyGuard(_keys(*devices)) if devices else _NOTHING
@@ -147,7 +158,7 @@ def untracked() -> ContextManager[object]:
 
 def unobserved() -> ContextManager[object]:
     """Ops on ordinary tensors run as they are in here, unseen by dispatch modes and by the transforms of torch.func."""
-    if TORCH < (2, 3) or not (torch._C._len_torch_dispatch_stack() or _is_transforming()):
+    if TORCH < (2, 3) or not (torch._C._len_torch_dispatch_stack() or is_transforming()):
         return _NOTHING
     stack = contextlib.ExitStack()
     for switch in (torch._C._DisableTorchDispatch, torch._C._DisablePythonDispatcher, torch._C._DisableFuncTorch):

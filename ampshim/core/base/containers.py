@@ -19,6 +19,7 @@ from .compat import COMPLEX_HALF, FLOATS
 Key = TypeVar("Key")
 
 _SEQUENCES = (list, tuple)
+_STRIDED = torch.strided
 _LEAVES = (type(None), bool, int, float, str, bytes, type, torch.nn.Module)
 _WATCHED = FLOATS | {COMPLEX_HALF}
 
@@ -42,12 +43,12 @@ def is_list_of_tensors(value: Any) -> bool:
 
 def is_strided(tensor: Tensor) -> bool:
     """Whether the tensor is neither sparse nor nested."""
-    return tensor.layout is torch.strided and not getattr(tensor, "is_nested", False)
+    return tensor.layout is _STRIDED and not getattr(tensor, "is_nested", False)
 
 
 def has_sparse(args: Iterable[object]) -> bool:
     for value in args:  # noqa: SIM110 (a generator costs more than the check, on every matmul)
-        if isinstance(value, Tensor) and value.layout is not torch.strided:
+        if isinstance(value, Tensor) and value.layout is not _STRIDED:
             return True
     return False
 

@@ -61,7 +61,8 @@ def replace(patches: Patches, owner: object, name: str, wrapper: Function, keepe
     original = lookup(owner, name)
     imitate(wrapper, original)
     # pickle finds a function by these names, and checks that it is the same object.
-    if isinstance(owner, ModuleType):
+    # torch.fx calls an equal of a builtin by its module and `__name__`, so one with another name keeps its module.
+    if isinstance(owner, ModuleType) and (inspect.isfunction(wrapper) or wrapper.__name__ == name):
         wrapper.__module__ = "torch._VF" if owner is getattr(torch, "_VF", None) else owner.__name__
         wrapper.__qualname__ = name
     elif isinstance(owner, type):

@@ -9,7 +9,7 @@ from __future__ import annotations
 import enum
 import functools
 import weakref
-from typing import Any, Callable, NamedTuple, Sequence
+from typing import Any, Callable, Iterable, NamedTuple, Sequence
 
 import torch
 from torch import Tensor
@@ -32,7 +32,7 @@ _FLOAT32, _CAN_SHARE = torch.float32, TORCH >= (2, 3)
 # A script may go on making new weights, or never end a pass, so a table with this many entries starts again.
 _MOST_ENTRIES = 2**16
 # A GAN's critic runs this often: on real samples, on false ones, and for its penalty.
-_FEW_USES = 3
+FEW_USES = 3
 
 
 class Sharing(enum.Enum):
@@ -45,6 +45,11 @@ class Sharing(enum.Enum):
 class _Holder:
     def __init__(self, item: Any) -> None:
         self.item = item
+
+
+def _revive(reference: Any) -> Any:
+    """The storage to which a weak reference points, or None."""
+    return torch.UntypedStorage._new_with_weak_ptr(reference.cdata)
 
 
 class _Memory(NamedTuple):
@@ -60,8 +65,7 @@ class _Memory(NamedTuple):
 
     def fill(self, owner: weakref.ref[Tensor], offset: int, shape: torch.Size, stride: tuple[int, ...]) -> bool:
         """Copy the weight again, and say whether that may be needed once more."""
-        source, copy = (torch.UntypedStorage._new_with_weak_ptr(each.cdata) for each in (self.source, self.copy))
-        param = owner()
+        source, copy, param = _revive(self.source), _revive(self.copy), owner()
         # After a write that autograd knows of, a graph keeps the weights that it ran with.
         if source is None or copy is None or param is None or param._version != self.version:
             return False
@@ -74,7 +78,7 @@ class _Memory(NamedTuple):
 
 _memory: dict[object, _Memory] = {}
 # Each holder belongs to a node of a graph, so that nothing here keeps a weight alive.
-_held: dict[object, weakref.ref[_Holder]] = {}
+held: dict[int, weakref.ref[_Holder]] = {}
 # These are the apex engine's casts of parameters. An entry holds its weight, so that the id stays unique.
 _casts: dict[int, tuple[Tensor, int, Tensor]] = {}
 # Each of these fills a copy that has been used more than once from its weight, and says whether it is still in use.
@@ -105,8 +109,8 @@ def clear() -> None:
         _refills.pop((key,), bool)()
     _casts.clear()
     _memory.clear()
-    for held in list(_held):
-        _let_go(_held.pop(held, None))
+    for key in list(held):
+        _let_go(held.pop(key, None))
     _last_uses.update(_uses)
     # A new level's weights may have the ids of an earlier one's.
     if current.level.patches.claim("counts of weights' uses") or len(_last_uses) > _MOST_ENTRIES:
@@ -132,21 +136,27 @@ def count_use(value: Any) -> Sharing | None:
     uses, last = _uses.get(key, 0) + 1, _last_uses.get(key, 0)
     _uses[key] = uses
     # A copy's memory goes back to the stream that made it, while another, or a CUDA graph, may still be using it.
-    if uses <= last <= _FEW_USES or is_capturing() or not is_on_default_stream(value):
+    if uses <= last <= FEW_USES or is_capturing() or not is_on_default_stream(value):
         return None
-    return Sharing.CASTS if uses > _FEW_USES or last > _FEW_USES else Sharing.MEMORY
+    return Sharing.CASTS if uses > FEW_USES or last > FEW_USES else Sharing.MEMORY
 
 
-def hold(key: object, item: object, node: Any) -> None:
+def add_uses(keys: Iterable[int]) -> None:
+    """Count a use of each of these parameters, by their ids."""
+    for key in keys:
+        _uses[key] = _uses.get(key, 0) + 1
+
+
+def hold(key: int, item: object, node: Any) -> None:
     """Keep `item` for `find_held`, until the pass ends, or another takes its key, or the graph that has `node` goes."""
-    _let_go(_held.pop(key, None))
-    if node is not None and len(_held) < _MOST_ENTRIES:
+    _let_go(held.pop(key, None))
+    if node is not None and len(held) < _MOST_ENTRIES:
         node.metadata["ampshim"] = holder = _Holder(item)
-        _held[key] = weakref.ref(holder)
+        held[key] = weakref.ref(holder)
 
 
-def find_held(key: object) -> Any:
-    reference = _held.get(key)
+def find_held(key: int) -> Any:
+    reference = held.get(key)
     holder = None if reference is None else reference()
     return None if holder is None else holder.item
 
@@ -173,25 +183,29 @@ def cast_shared(value: Tensor, dtype: torch.dtype, weights: Sequence[Tensor] = (
     return convert(value, dtype)
 
 
-def cast_into_shared_memory(value: Tensor, dtype: torch.dtype, weights: Sequence[Tensor] = ()) -> Tensor:
+def cast_into_shared_memory(
+    value: Tensor, dtype: torch.dtype, weights: Sequence[Tensor] = (), *, is_refilled: bool = False
+) -> Tensor:
     """`cast_shared`, for a caller that has already seen to its conditions.
 
-    Each use gets a tensor and a node of its own, so the gradients of all uses are summed in fp32.
+    Each use gets a tensor and a node of its own, so the gradients of all uses are summed in fp32. A copy that
+    `is_refilled` by its caller is filled before each backward pass too, as one that a second use has written is.
     """
     first = weights[0] if weights else value
     is_ordinary = first.layout is torch.strided and not (first.is_nested or first.is_inference())
     # A dispatch mode may trace these ops, or expect to see the same ones again in a recomputation.
     if value.dtype is not _FLOAT32 or not is_ordinary or torch._C._len_torch_dispatch_stack():
         return convert(value, dtype)
-    place = _place(first, value, dtype)
+    source = first.untyped_storage()
+    place = source._cdata, first.storage_offset(), value.shape, value.stride(), dtype
     version = [weight._version for weight in weights] if weights else first._version
     found = _memory.get(place)
     if found is not None and found.version == version:
-        storage = torch.UntypedStorage._new_with_weak_ptr(found.copy.cdata)
+        storage = _revive(found.copy)
         # A library that offloads saved tensors may have emptied the storage.
         if storage is not None and storage.nbytes():
             if not weights:
-                refill_later(value, dtype)
+                _refill_later(found, value, place)
             return found.empty.data.set_(storage, 0, value.shape, found.stride).copy_(value)
     copy = convert(value, dtype)
     if found is not None and found.copy.expired():
@@ -201,20 +215,22 @@ def cast_into_shared_memory(value: Tensor, dtype: torch.dtype, weights: Sequence
         _memory.clear()
         _refills.clear()
     weak = reductions.StorageWeakRef
-    source, target = weak(first.untyped_storage()), weak(copy.untyped_storage())
-    _memory[place] = _Memory(source, version, target, copy.stride(), copy.new_empty(0))
+    memory = _Memory(weak(source), version, weak(copy.untyped_storage()), copy.stride(), _empty(dtype, copy.device))
+    _memory[place] = memory
+    if is_refilled:
+        _refill_later(memory, value, place)
     return copy
 
 
-def _place(first: Tensor, value: Tensor, dtype: torch.dtype) -> tuple[Any, ...]:
-    return first.untyped_storage()._cdata, first.storage_offset(), value.shape, value.stride(), dtype
+@functools.lru_cache(maxsize=None)
+def _empty(dtype: torch.dtype, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.empty(0, dtype=dtype, device=device)
 
 
-def refill_later(weight: Tensor, dtype: torch.dtype) -> None:
-    """The caller is about to write this weight's shared copy again."""
-    place = _place(weight, weight, dtype)
-    memory = _memory.get(place)
-    if memory is not None and memory.copy.cdata not in _refills:
+def _refill_later(memory: _Memory, weight: Tensor, place: tuple[Any, ...]) -> None:
+    """This weight's shared copy may be written again before a graph that has it is done with it."""
+    if memory.copy.cdata not in _refills:
         owner = weakref.ref(weight if weight._base is None else weight._base)
         _refills[memory.copy.cdata] = functools.partial(memory.fill, owner, *place[1:4])
 

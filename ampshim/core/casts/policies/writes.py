@@ -16,6 +16,8 @@ from . import constants
 from .common import Call, Promote
 from .constants import FP16_LEAST, FP16_MAX
 
+_FLOAT32 = torch.float32
+
 
 class Write(Promote):
     """Casts the source of an indexed write to the destination's dtype, and fits a constant to it."""
@@ -50,12 +52,13 @@ class Fill(Promote):
     """Fits a constant to the call's dtype."""
 
     def may_act(self, args: Args, kwargs: Kwargs) -> bool:
-        for arg in (*args, *kwargs.values()) if kwargs else args:
-            if isinstance(arg, (int, float)):
-                size = abs(arg)
-                if size > FP16_MAX or 0 < size < FP16_LEAST or (0.99 < size < 1.01 and size != 1):
-                    # Most such calls are in fp32. The first argument says so, unless it is a condition or a size.
-                    return self.rule.cpu_lacks or bool(kwargs.get("dtype")) or not (args and _is_fp32(args[0]))
+        # Most calls are in fp32. The first argument says so, unless it is a condition or a size.
+        if not (args and isinstance(args[0], Tensor) and args[0].dtype is _FLOAT32) or kwargs.get("dtype"):
+            for arg in (*args, *kwargs.values()) if kwargs else args:
+                if isinstance(arg, (int, float)):
+                    size = abs(arg)
+                    if size > FP16_MAX or 0 < size < FP16_LEAST or (0.99 < size < 1.01 and size != 1):
+                        return True
         return self.rule.cpu_lacks or (self.rule.constant_may_be_tensor and super().may_act(args, kwargs))
 
     def apply(self, call: Call) -> Any:
@@ -73,10 +76,6 @@ class Fill(Promote):
 
 def _loses_floor(args: Args) -> bool:
     return len(args) == 2 and isinstance(args[0], Tensor) and constants.vanishes(args[1], args[0].dtype)
-
-
-def _is_fp32(value: object) -> bool:
-    return isinstance(value, Tensor) and value.dtype is torch.float32
 
 
 def _fit_constants(rule: Rule, call: Call, *, to_first: bool) -> bool:

@@ -8,14 +8,14 @@ from typing import Any, Iterator
 
 import torch
 
-from ...core.base.compat import NARROW, autocast_enabled
-from ...core.base.containers import float_dtypes
-from ...core.base.imitation import imitate
-from ...core.base.state import Region, Rescue, current, thread
-from ...core.casts import regions
-from ...core.casts.policies import Call, policy_of
-from ...patching import Function, Patches
-from ...rules import Policy, Rule
+from ....core.base.compat import NARROW, autocast_enabled
+from ....core.base.containers import float_dtypes
+from ....core.base.imitation import imitate
+from ....core.base.state import Region, Rescue, current, thread
+from ....core.casts import regions
+from ....core.casts.policies import Call, policy_of
+from ....patching import Function, Patches
+from ....rules import Policy, Rule
 from . import kernels
 
 

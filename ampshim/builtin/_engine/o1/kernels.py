@@ -14,14 +14,14 @@ from typing import Any, Iterator
 import torch
 from torch._ops import OpOverload
 
-from ...core.base.compat import AUTOCAST_KEYS, RULES, autocast_dtype, autocast_enabled, autocast_off, is_compiling
-from ...core.base.containers import tensors_in
-from ...core.base.messages import warn_once
-from ...core.base.state import Region, current, thread
-from ...core.casts.policies import Call, policy_of
-from ...patching import Args, Function, Kwargs, Patches
-from ...rules import BACKEND_PREFIXES, Policy, Rule
-from . import sharing
+from ....core.base.compat import AUTOCAST_KEYS, RULES, autocast_dtype, autocast_enabled, autocast_key, is_compiling
+from ....core.base.containers import tensors_in
+from ....core.base.messages import warn_once
+from ....core.base.state import Region, current, thread
+from ....core.casts.policies import Call, policy_of
+from ....patching import Args, Function, Kwargs, Patches
+from ....rules import BACKEND_PREFIXES, Policy, Rule
+from . import bypass, sharing
 
 _TRANSFORMS = "FuncTorchDynamicLayerFrontMode"
 
@@ -49,6 +49,7 @@ def install(rules: list[Rule], patches: Patches) -> None:
                     library.impl(name, torch.library.fallthrough_kernel, key)
         _install_above_transforms(library, in_force)
     sharing.install(rule for rule in rules if rule.policy is not Policy.FLOAT and _torch_agrees(rule))
+    bypass.install(rule for rule in rules if rule.has_bypass)
 
 
 def _install_above_transforms(library: torch.library.Library, in_force: set[str]) -> None:
@@ -129,17 +130,25 @@ def _overloads(rule: Rule) -> Iterator[tuple[str, OpOverload]]:
 def _kernel(rule: Rule | None, op: OpOverload, device: str) -> Function:
     """Without a rule, the kernel only shields the op from the rules of the ops that it calls."""
     outs, in_place = writes_of(op)
-    policy, devices, run = None if rule is None else policy_of(rule), (device,), op._op
+    policy, key, run = None if rule is None else policy_of(rule), autocast_key(device), op._op
+    is_excluded, exclude = (
+        torch._C._dispatch_tls_is_dispatch_key_excluded,
+        torch._C._dispatch_tls_set_dispatch_key_excluded,
+    )
     run_plain = _binding(op) if rule is not None and rule.is_hot and not outs else run
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
-        with autocast_off(devices):
+        was_off = is_excluded(key)
+        try:
+            exclude(key, True)
             if policy is None:
                 return run(*args, **kwargs)
             plain = None if thread.region is Region.FP32 else policy.shortcut(args, kwargs, device, in_place)
             if plain is None:
                 return policy.apply(Call(run, args, kwargs, autocast_dtype(device), in_place, outs))
             return run_plain(*plain, **kwargs)
+        finally:
+            exclude(key, was_off)
 
     return kernel
 

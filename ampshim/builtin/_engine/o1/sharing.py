@@ -3,27 +3,22 @@
 from __future__ import annotations
 
 import functools
-import operator
 from types import ModuleType
-from typing import Any, Iterable, Sequence
+from typing import Any, Iterable
 
 import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from ...core.base.compat import autocast_dtype, autocast_enabled, is_traced_by_dynamo
-from ...core.base.containers import has_sparse
-from ...core.base.imitation import as_equal, lookup, replace
-from ...core.base.state import current
-from ...core.casts import guards, weight_cache
-from ...core.casts.weight_cache import Sharing
-from ...patching import Function
-from ...rules import Rule
-
-# Calls that share a cast have their gradients summed in 16 bits, so after this many a new cast takes over. The sum's
-# rounding error then stays below one part in 128.
-_MOST_CALLS = {torch.float16: 32, torch.bfloat16: 4}
-_mark, _is_set_to, _address = operator.attrgetter("_version", "requires_grad"), Tensor.is_set_to, Tensor.data_ptr
+from ....core.base.compat import autocast_dtype, autocast_enabled, device_type, is_traced_by_dynamo
+from ....core.base.containers import has_sparse
+from ....core.base.imitation import as_equal, lookup, replace
+from ....core.base.state import current
+from ....core.casts import guards, weight_cache
+from ....core.casts.weight_cache import Sharing
+from ....patching import Function
+from ....rules import Rule
+from .loops import MOST_CALLS, Casts
 
 
 def install(rules: Iterable[Rule]) -> None:
@@ -44,6 +39,7 @@ def install(rules: Iterable[Rule]) -> None:
 def _guard(rule: Rule, name: str, function: Function, is_method: bool) -> Function:
     count_use, is_traced = weight_cache.count_use, is_traced_by_dynamo
     is_grad_enabled, if_sparse = torch.is_grad_enabled, guards.guarded(rule, name, function) if rule.sparse else None
+    held, find_held = weight_cache.held, weight_cache.find_held
     places = (2, 3) if rule.is_cell else (0, 1, 2) if rule.weight_at is None else (rule.weight_at,)
 
     def guard(*args: Any, **kwargs: Any) -> Any:
@@ -54,13 +50,23 @@ def _guard(rule: Rule, name: str, function: Function, is_method: bool) -> Functi
         if not is_traced() and is_grad_enabled():
             looping = None
             for place in places:
-                sharing = count_use(args[place]) if place < len(args) else None
+                if place >= len(args):
+                    break
+                casts = find_held(id(args[place])) if held and not kwargs else None
+                if casts is not None and casts.refill():
+                    if rule.is_affine:
+                        return casts.run_affine(function, args)
+                    args = casts.put_into(args)
+                    continue
+                sharing = count_use(args[place])
+                if sharing is None:
+                    continue
                 if sharing is Sharing.CASTS and not kwargs and type(args[place]) is Parameter:
-                    looping = place
-                elif sharing is not None and "out" not in kwargs:
+                    looping = place if looping is None else looping
+                elif "out" not in kwargs:
                     args = _with_shared_memory(args, args[place])
             if looping is not None:
-                return _call_with_shared_casts(function, args, looping)
+                return _call_with_new_casts(function, args, looping)
             if kwargs and count_use(kwargs.get("weight")) is not None:
                 (kwargs["weight"],) = _with_shared_memory((kwargs["weight"],), kwargs["weight"])
         return function(*args, **kwargs)
@@ -70,7 +76,7 @@ def _guard(rule: Rule, name: str, function: Function, is_method: bool) -> Functi
 
 def _target(weight: Tensor) -> torch.dtype | None:
     """The dtype to which autocast would cast this weight now, if any."""
-    device = "cuda" if weight.is_cuda else weight.device.type
+    device = device_type(weight)
     is_cast = weight.dtype is torch.float32 and device in current.level.autocast and autocast_enabled(device)
     return autocast_dtype(device) if is_cast and weight.layout is torch.strided else None
 
@@ -83,45 +89,15 @@ def _with_shared_memory(args: tuple[Any, ...], weight: Tensor) -> tuple[Any, ...
     return tuple([copy if arg is weight else arg for arg in args])
 
 
-class _Casts:
-    """The casts of one call's parameters, which the next calls with the same parameters use too."""
-
-    def __init__(self, params: Sequence[Tensor], dtype: torch.dtype) -> None:
-        self.dtype, self.calls, self.marks = dtype, 1, list(map(_mark, params))
-        self.copies = {id(each): weight_cache.cast_into_shared_memory(each, dtype) for each in params}
-        # These aliases have versions of their own, so autograd does not mind the refills.
-        self.targets, self.sources = [self.copies[id(each)].data for each in params], [each.data for each in params]
-
-    def serve(self, params: Sequence[Tensor], dtype: torch.dtype) -> bool:
-        """Fill the copies afresh, unless the call needs new ones. A write through `.data` leaves no trace."""
-        if dtype is not self.dtype or self.calls >= _MOST_CALLS[dtype] or list(map(_mark, params)) != self.marks:
-            return False
-        # A library that offloads saved tensors may have emptied a copy's storage.
-        if not (all(map(_is_set_to, params, self.sources)) and all(map(_address, self.targets))):
-            return False
-        for param in params if self.calls == 1 else ():
-            weight_cache.refill_later(param, dtype)
-        self.calls += 1
-        torch._foreach_copy_(self.targets, self.sources)
-        return True
-
-    def put_into(self, args: tuple[Any, ...]) -> Iterable[Any]:
-        return map(self.copies.get, map(id, args), args)
-
-
-def _call_with_shared_casts(function: Function, args: tuple[Any, ...], place: int) -> Any:
+def _call_with_new_casts(function: Function, args: tuple[Any, ...], place: int) -> Any:
     dtype, params = _target(args[place]), [arg for arg in args if type(arg) is Parameter]
     # A dispatch mode may trace these ops, or expect to see the same ones again in a recomputation.
-    if dtype not in _MOST_CALLS or torch._C._len_torch_dispatch_stack():
+    if dtype not in MOST_CALLS or torch._C._len_torch_dispatch_stack():
         return function(*args)
-    key = tuple(map(id, params))
-    casts: _Casts | None = weight_cache.find_held(key)
-    if casts is not None and casts.serve(params, dtype):
-        return function(*casts.put_into(args))
     if not all(_target(each) is dtype and not (each.is_nested or each.is_inference()) for each in params):
         return function(*_with_shared_memory(args, args[place]))
-    casts = _Casts(params, dtype)
+    casts = Casts(params, dtype)
     result = function(*casts.put_into(args))
     first = result[0] if isinstance(result, tuple) else result
-    weight_cache.hold(key, casts, first.grad_fn if type(first) is Tensor else None)
+    weight_cache.hold(id(args[place]), casts, first.grad_fn if type(first) is Tensor else None)
     return result

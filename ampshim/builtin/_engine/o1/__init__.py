@@ -1,0 +1,1 @@
+"""How the built-in O1 casts a call."""

@@ -1,0 +1,58 @@
+"""Guards that apply a rule above the dispatcher, for ops that cost the host less than their Python kernel does.
+
+A guard takes only the calls that are plain at a glance. The kernel sees to all others, and to the op's other names.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, Iterable
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+from ....core.base.compat import autocast_key, device_type, is_capturing, is_traced_by_dynamo
+from ....core.base.imitation import as_equal, lookup, replace
+from ....core.base.state import Region, current, thread
+from ....core.casts import guards
+from ....core.casts.policies import policy_of
+from ....patching import Function
+from ....rules import Rule
+
+_is_excluded = torch._C._dispatch_tls_is_dispatch_key_excluded
+_exclude = torch._C._dispatch_tls_set_dispatch_key_excluded
+_ORDINARY, _MAY_DECIDE = (Tensor, Parameter), (Tensor, torch.dtype)
+
+
+def install(rules: Iterable[Rule]) -> None:
+    for rule in rules:
+        owner, name = guards.resolve(torch, rule.name)
+        replace(current.level.patches, owner, name, _guard(rule, lookup(owner, name)))
+
+
+@functools.lru_cache(maxsize=16)
+def _guard(rule: Rule, function: Function) -> Function:
+    policy = policy_of(rule)
+
+    def guard(*args: Any, **kwargs: Any) -> Any:
+        if is_traced_by_dynamo() or not args or type(args[0]) not in _ORDINARY or is_capturing():
+            return function(*args, **kwargs)
+        device = device_type(args[0])
+        if device not in current.level.autocast or thread.region is Region.FP32 or _is_excluded(autocast_key(device)):
+            return function(*args, **kwargs)
+        for value in kwargs.values():
+            if value is not None and isinstance(value, _MAY_DECIDE):
+                return function(*args, **kwargs)
+        added: dict[str, Any] = {}
+        plain, key = policy.shortcut(args, added, device, False), autocast_key(device)
+        if plain is None:
+            return function(*args, **kwargs)
+        kwargs.update(added)
+        try:
+            _exclude(key, True)
+            return function(*plain, **kwargs)
+        finally:
+            _exclude(key, False)
+
+    return as_equal(guard, function)

@@ -1,0 +1,87 @@
+"""The casts that the calls of a layer in a loop share, with their nodes in the graph."""
+
+from __future__ import annotations
+
+from typing import Any, Sequence
+
+import torch
+from torch import Tensor
+
+from ....core.base.compat import (
+    autocast_dtype,
+    autocast_key,
+    convert,
+    device_type,
+    is_traced_by_dynamo,
+    is_tracing,
+    is_transforming,
+    stream_handle,
+)
+from ....core.base.containers import is_strided
+from ....core.casts import weight_cache
+from ....patching import Args, Function
+
+# Calls that share a cast have their gradients summed in 16 bits, so after this many a new cast takes over. The sum's
+# rounding error then stays below one part in 128.
+MOST_CALLS = {torch.float16: 32, torch.bfloat16: 4}
+_count_modes, _is_excluded = torch._C._len_torch_dispatch_stack, torch._C._dispatch_tls_is_dispatch_key_excluded
+_BUILTINS, _FLOAT32 = torch._C._VariableFunctions, torch.float32
+
+
+class Casts:
+    """The casts of one call's parameters, which the next calls with the same weight use too."""
+
+    def __init__(self, params: Sequence[Tensor], dtype: torch.dtype) -> None:
+        self._dtype, self._calls, self._most_calls = dtype, 1, MOST_CALLS[dtype]
+        self._device, self._index = device_type(params[0]), params[0].get_device()
+        self._key = autocast_key(self._device)
+        copies = [weight_cache.cast_into_shared_memory(each, dtype, is_refilled=True) for each in params]
+        self._copies = dict(zip(map(id, params), copies))
+        # These aliases have versions of their own, so autograd does not mind the refills.
+        self._targets, self._sources = [each.data for each in copies], [each.data for each in params]
+        self._marks = [(each, each._version, each.requires_grad, data) for each, data in zip(params, self._sources)]
+        # Autograd may save these, and a library that offloads saved tensors may then empty one, or its storage.
+        self._lent = [(each, each.data_ptr()) for each in copies]
+        self._transposed: Tensor | None = None
+
+    def refill(self) -> bool:
+        """Fill the copies afresh, unless the call needs new ones. A write through `.data` leaves no trace."""
+        if is_traced_by_dynamo() or is_transforming() or is_tracing() or _count_modes() or _is_excluded(self._key):
+            return False
+        if self._calls >= self._most_calls or autocast_dtype(self._device) is not self._dtype:
+            return False
+        # Only the default stream shares copies.
+        if self._index >= 0 and stream_handle(self._index):
+            return False
+        for param, version, requires_grad, data in self._marks:
+            if param._version != version or param.requires_grad is not requires_grad or not param.is_set_to(data):
+                return False
+        for tensor, address in self._lent:
+            if tensor.data_ptr() != address:
+                return False
+        if self._calls <= weight_cache.FEW_USES:
+            weight_cache.add_uses(self._copies)
+        self._calls += 1
+        _BUILTINS._foreach_copy_(self._targets, self._sources)
+        return True
+
+    def put_into(self, args: Args) -> tuple[Any, ...]:
+        return tuple(map(self._copies.get, map(id, args), args))
+
+    def run_affine(self, function: Function, args: Args) -> Any:
+        """On a matrix, run the product that `function` would, so that the calls share the weight's transpose too."""
+        data, bias = args[0], args[2] if len(args) == 3 else None
+        is_matrix = type(data) is Tensor and data.ndim == 2 and is_strided(data)
+        if not is_matrix or len(args) > 3 or (bias is not None and id(bias) not in self._copies):
+            return function(*self.put_into(args))
+        if data.dtype is not self._dtype:
+            if data.dtype is not _FLOAT32:
+                return function(*self.put_into(args))
+            # A script may have taken the product's own rule out of apex's lists.
+            data = convert(data, self._dtype)
+        if self._transposed is None:
+            self._transposed = transposed = self._copies[id(args[1])].t()
+            self._lent.append((transposed, transposed.data_ptr()))
+        if bias is None:
+            return _BUILTINS.mm(data, self._transposed)
+        return _BUILTINS.addmm(self._copies[id(bias)], data, self._transposed)
