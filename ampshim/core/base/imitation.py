@@ -6,11 +6,11 @@ import functools
 import inspect
 import operator
 from types import ModuleType
-from typing import Any
+from typing import Any, Callable
 
 import torch
 
-from ...patching import Function, Patches
+from ...patching import Args, Function, Kwargs, Patches
 from .compat import is_compiling, is_traced_by_dynamo, script_table
 from .state import installation
 
@@ -34,7 +34,11 @@ def as_equal(wrapper: Function, builtin: Function) -> Function:
 
     It pickles as the builtin, also after its level has ended.
     """
+    return equal_to(builtin, lambda args, kwargs: wrapper(*args, **kwargs))
 
+
+def equal_to(builtin: Function, run: Callable[[Args, Kwargs], Any]) -> Function:
+    """`as_equal` for a wrapper that takes a call's arguments packed, which is cheaper."""
     is_overridden = torch.overrides.has_torch_function
 
     # The first parameter is not called `self`, which some of torch's functions take as a keyword.
@@ -42,7 +46,7 @@ def as_equal(wrapper: Function, builtin: Function) -> Function:
         # Subclasses, modes and torch.fx compare the function that they are shown with what torch's module has now.
         if not is_traced_by_dynamo() and is_overridden(args) and not is_compiling():
             return torch.overrides.handle_torch_function(guard_itself, args, *args, **kwargs)
-        return wrapper(*args, **kwargs)
+        return run(args, kwargs)
 
     members: dict[str, Function] = {
         "__call__": call,

@@ -9,7 +9,7 @@ from __future__ import annotations
 import enum
 import functools
 import weakref
-from typing import Any, Callable, Iterable, NamedTuple, Sequence
+from typing import Any, Callable, Iterable, NamedTuple, Optional, Sequence
 
 import torch
 from torch import Tensor
@@ -20,6 +20,7 @@ from ...patching import Args, Function, Kwargs
 from ..base.compat import (
     TORCH,
     convert,
+    copy_each,
     in_backward,
     is_capturing,
     is_on_default_stream,
@@ -33,6 +34,8 @@ _FLOAT32, _CAN_SHARE = torch.float32, TORCH >= (2, 3)
 _MOST_ENTRIES = 2**16
 # A GAN's critic runs this often: on real samples, on false ones, and for its penalty.
 FEW_USES = 3
+# This is a copy and the weight to fill it from. It is empty if that cannot be done now, and None if never again.
+_Pair = Optional[Sequence[Tensor]]
 
 
 class Sharing(enum.Enum):
@@ -63,17 +66,16 @@ class _Memory(NamedTuple):
     # This has the copy's dtype and device.
     empty: Tensor
 
-    def fill(self, owner: weakref.ref[Tensor], offset: int, shape: torch.Size, stride: tuple[int, ...]) -> bool:
-        """Copy the weight again, and say whether that may be needed once more."""
+    def pair(self, owner: weakref.ref[Tensor], offset: int, shape: torch.Size, stride: tuple[int, ...]) -> _Pair:
         source, copy, param = _revive(self.source), _revive(self.copy), owner()
         # After a write that autograd knows of, a graph keeps the weights that it ran with.
         if source is None or copy is None or param is None or param._version != self.version:
-            return False
+            return None
         is_captured = not is_on_default_stream(self.empty) and torch.cuda.is_current_stream_capturing()
-        if source.nbytes() and copy.nbytes() and not is_captured:
-            weight = self.empty.new_empty(0, dtype=_FLOAT32).set_(source, offset, shape, stride)
-            self.empty.data.set_(copy, 0, shape, self.stride).copy_(weight)
-        return True
+        if is_captured or not (source.nbytes() and copy.nbytes()):
+            return ()
+        weight = _empty(_FLOAT32, self.empty.device).data.set_(source, offset, shape, stride)
+        return self.empty.data.set_(copy, 0, shape, self.stride), weight
 
 
 _memory: dict[object, _Memory] = {}
@@ -81,8 +83,8 @@ _memory: dict[object, _Memory] = {}
 held: dict[int, weakref.ref[_Holder]] = {}
 # These are the apex engine's casts of parameters. An entry holds its weight, so that the id stays unique.
 _casts: dict[int, tuple[Tensor, int, Tensor]] = {}
-# Each of these fills a copy that has been used more than once from its weight, and says whether it is still in use.
-_refills: dict[object, Callable[[], bool]] = {}
+# Each of these finds a copy that has been used more than once, with its weight.
+_refills: dict[object, Callable[[], _Pair]] = {}
 # By a weight's id, these count its uses in this pass, and in the last pass that used it.
 _uses: dict[int, int] = {}
 _last_uses: dict[int, int] = {}
@@ -90,11 +92,22 @@ _last_uses: dict[int, int] = {}
 
 def refill() -> None:
     """Before a backward pass: a later use may have filled a shared copy from weights that have been put back since."""
+    _fill(list(_refills))
+
+
+def _fill(keys: Iterable[object]) -> None:
+    groups: dict[object, list[Sequence[Tensor]]] = {}
     # The pass may be one that is being traced or transformed, to which these copies are nothing.
     with unobserved():
-        for key, fill in list(_refills.items()):
-            if not fill():
+        for key in keys:
+            find = _refills.get(key)
+            pair = None if find is None else find()
+            if pair is None:
                 _refills.pop(key, None)
+            elif pair:
+                groups.setdefault((pair[0].dtype, pair[0].device), []).append(pair)
+        for pairs in groups.values():
+            copy_each([copy for copy, _ in pairs], [weight for _, weight in pairs])
 
 
 def run_backward(call: Function, _: None, args: Args, kwargs: Kwargs) -> object:
@@ -105,8 +118,11 @@ def run_backward(call: Function, _: None, args: Args, kwargs: Kwargs) -> object:
 
 def clear() -> None:
     """End a pass. The refills of shared memory stay, since a graph may be kept for a later one."""
-    for key in list(_casts) if _refills else ():
-        _refills.pop((key,), bool)()
+    if _refills and _casts:
+        keys = [(key,) for key in list(_casts)]
+        _fill(keys)
+        for each in keys:
+            _refills.pop(each, None)
     _casts.clear()
     _memory.clear()
     for key in list(held):
@@ -232,7 +248,7 @@ def _refill_later(memory: _Memory, weight: Tensor, place: tuple[Any, ...]) -> No
     """This weight's shared copy may be written again before a graph that has it is done with it."""
     if memory.copy.cdata not in _refills:
         owner = weakref.ref(weight if weight._base is None else weight._base)
-        _refills[memory.copy.cdata] = functools.partial(memory.fill, owner, *place[1:4])
+        _refills[memory.copy.cdata] = functools.partial(memory.pair, owner, *place[1:4])
 
 
 def cast_weight(tensor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -243,16 +259,10 @@ def cast_weight(tensor: Tensor, dtype: torch.dtype) -> Tensor:
         _, seen, copy = found
         alike = copy.shape == tensor.shape and copy.device == tensor.device and copy.dtype is dtype
         if seen == version and alike and copy.requires_grad == tensor.requires_grad:
-            _refills[key,] = fill = functools.partial(_fill_cast, copy.data, tensor.detach(), version)
-            fill()
+            target, weight = copy.data, tensor.detach()
+            _refills[key,] = lambda: (target, weight) if weight._version == version else None
+            target.copy_(weight)
             return copy
     copy = convert(tensor, dtype)
     _casts[key] = tensor, version, copy
     return copy
-
-
-def _fill_cast(copy: Tensor, weight: Tensor, version: int) -> bool:
-    is_current = weight._version == version
-    if is_current:
-        copy.copy_(weight)
-    return is_current

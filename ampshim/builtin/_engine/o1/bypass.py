@@ -13,11 +13,11 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from ....core.base.compat import autocast_key, device_type, is_capturing, is_traced_by_dynamo
-from ....core.base.imitation import as_equal, lookup, replace
+from ....core.base.imitation import equal_to, lookup, replace
 from ....core.base.state import Region, current, thread
 from ....core.casts import guards
 from ....core.casts.policies import policy_of
-from ....patching import Function
+from ....patching import Args, Function, Kwargs
 from ....rules import Rule
 
 _is_excluded = torch._C._dispatch_tls_is_dispatch_key_excluded
@@ -35,7 +35,7 @@ def install(rules: Iterable[Rule]) -> None:
 def _guard(rule: Rule, function: Function) -> Function:
     policy = policy_of(rule)
 
-    def guard(*args: Any, **kwargs: Any) -> Any:
+    def guard(args: Args, kwargs: Kwargs) -> Any:
         if is_traced_by_dynamo() or not args or type(args[0]) not in _ORDINARY or is_capturing():
             return function(*args, **kwargs)
         device = device_type(args[0])
@@ -55,4 +55,4 @@ def _guard(rule: Rule, function: Function) -> Function:
         finally:
             _exclude(key, False)
 
-    return as_equal(guard, function)
+    return equal_to(function, guard)

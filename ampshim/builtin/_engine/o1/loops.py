@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from typing import Any, Sequence
 
 import torch
@@ -17,7 +18,6 @@ from ....core.base.compat import (
     is_transforming,
     stream_handle,
 )
-from ....core.base.containers import is_strided
 from ....core.casts import weight_cache
 from ....patching import Args, Function
 
@@ -25,7 +25,9 @@ from ....patching import Args, Function
 # rounding error then stays below one part in 128.
 MOST_CALLS = {torch.float16: 32, torch.bfloat16: 4}
 _count_modes, _is_excluded = torch._C._len_torch_dispatch_stack, torch._C._dispatch_tls_is_dispatch_key_excluded
-_BUILTINS, _FLOAT32 = torch._C._VariableFunctions, torch.float32
+# These are the builtins themselves, whatever guards their names in torch have.
+_addmm, _mm, _copy_each = operator.attrgetter("addmm", "mm", "_foreach_copy_")(torch._C._VariableFunctions)
+_FLOAT32, _STRIDED = torch.float32, torch.strided
 
 
 class Casts:
@@ -62,7 +64,7 @@ class Casts:
         if self._calls <= weight_cache.FEW_USES:
             weight_cache.add_uses(self._copies)
         self._calls += 1
-        _BUILTINS._foreach_copy_(self._targets, self._sources)
+        _copy_each(self._targets, self._sources)
         return True
 
     def put_into(self, args: Args) -> tuple[Any, ...]:
@@ -71,7 +73,7 @@ class Casts:
     def run_affine(self, function: Function, args: Args) -> Any:
         """On a matrix, run the product that `function` would, so that the calls share the weight's transpose too."""
         data, bias = args[0], args[2] if len(args) == 3 else None
-        is_matrix = type(data) is Tensor and data.ndim == 2 and is_strided(data)
+        is_matrix = type(data) is Tensor and data.ndim == 2 and data.layout is _STRIDED and not data.is_nested
         if not is_matrix or len(args) > 3 or (bias is not None and id(bias) not in self._copies):
             return function(*self.put_into(args))
         if data.dtype is not self._dtype:
@@ -83,5 +85,5 @@ class Casts:
             self._transposed = transposed = self._copies[id(args[1])].t()
             self._lent.append((transposed, transposed.data_ptr()))
         if bias is None:
-            return _BUILTINS.mm(data, self._transposed)
-        return _BUILTINS.addmm(self._copies[id(bias)], data, self._transposed)
+            return _mm(data, self._transposed)
+        return _addmm(self._copies[id(bias)], data, self._transposed)

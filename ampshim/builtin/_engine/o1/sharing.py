@@ -12,11 +12,11 @@ from torch.nn import Parameter
 
 from ....core.base.compat import autocast_dtype, autocast_enabled, device_type, is_traced_by_dynamo
 from ....core.base.containers import has_sparse
-from ....core.base.imitation import as_equal, lookup, replace
+from ....core.base.imitation import equal_to, lookup, replace
 from ....core.base.state import current
 from ....core.casts import guards, weight_cache
 from ....core.casts.weight_cache import Sharing
-from ....patching import Function
+from ....patching import Args, Function, Kwargs
 from ....rules import Rule
 from .loops import MOST_CALLS, Casts
 
@@ -42,7 +42,7 @@ def _guard(rule: Rule, name: str, function: Function, is_method: bool) -> Functi
     held, find_held = weight_cache.held, weight_cache.find_held
     places = (2, 3) if rule.is_cell else (0, 1, 2) if rule.weight_at is None else (rule.weight_at,)
 
-    def guard(*args: Any, **kwargs: Any) -> Any:
+    def guard(args: Args, kwargs: Kwargs) -> Any:
         if if_sparse is not None and has_sparse(args):
             return if_sparse(*args, **kwargs)
         # torch.jit.trace checks with grad off that an op comes from the same line, and names inputs after variables.
@@ -66,12 +66,12 @@ def _guard(rule: Rule, name: str, function: Function, is_method: bool) -> Functi
                 elif "out" not in kwargs:
                     args = _with_shared_memory(args, args[place])
             if looping is not None:
-                return _call_with_new_casts(function, args, looping)
+                return _call_with_new_casts(rule, function, args, looping)
             if kwargs and count_use(kwargs.get("weight")) is not None:
                 (kwargs["weight"],) = _with_shared_memory((kwargs["weight"],), kwargs["weight"])
         return function(*args, **kwargs)
 
-    return guard if is_method else as_equal(guard, function)
+    return (lambda *args, **kwargs: guard(args, kwargs)) if is_method else equal_to(function, guard)
 
 
 def _target(weight: Tensor) -> torch.dtype | None:
@@ -81,7 +81,7 @@ def _target(weight: Tensor) -> torch.dtype | None:
     return autocast_dtype(device) if is_cast and weight.layout is torch.strided else None
 
 
-def _with_shared_memory(args: tuple[Any, ...], weight: Tensor) -> tuple[Any, ...]:
+def _with_shared_memory(args: Args, weight: Tensor) -> Args:
     dtype = _target(weight)
     if dtype is None or weight.dim() < 2:
         return args
@@ -89,7 +89,7 @@ def _with_shared_memory(args: tuple[Any, ...], weight: Tensor) -> tuple[Any, ...
     return tuple([copy if arg is weight else arg for arg in args])
 
 
-def _call_with_new_casts(function: Function, args: tuple[Any, ...], place: int) -> Any:
+def _call_with_new_casts(rule: Rule, function: Function, args: Args, place: int) -> Any:
     dtype, params = _target(args[place]), [arg for arg in args if type(arg) is Parameter]
     # A dispatch mode may trace these ops, or expect to see the same ones again in a recomputation.
     if dtype not in MOST_CALLS or torch._C._len_torch_dispatch_stack():
@@ -97,7 +97,7 @@ def _call_with_new_casts(function: Function, args: tuple[Any, ...], place: int) 
     if not all(_target(each) is dtype and not (each.is_nested or each.is_inference()) for each in params):
         return function(*_with_shared_memory(args, args[place]))
     casts = Casts(params, dtype)
-    result = function(*casts.put_into(args))
+    result = casts.run_affine(function, args) if rule.is_affine else function(*casts.put_into(args))
     first = result[0] if isinstance(result, tuple) else result
     weight_cache.hold(id(args[place]), casts, first.grad_fn if type(first) is Tensor else None)
     return result
