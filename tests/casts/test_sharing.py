@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import functools
 import random
 
 import pytest
@@ -277,12 +278,13 @@ def test_a_perturbation_that_is_put_back_reaches_no_backward_pass(amp, layer, ru
 @builtin_only
 def test_a_perturbed_input_that_is_a_parameter_reaches_no_backward_pass_either(amp):
     net, _ = initialize(amp, "O1")
-    query = nn.Parameter(ones(4))
+    query, loop = nn.Parameter(ones(4)), [net(ones()) for _ in range(5)]
     clean = sum(net(query).float().sum() for _ in range(8))
     query.data.fill_(3)
     kept = net(query)
     query.data.fill_(1)
     assert close(torch.autograd.grad(clean, net.weight)[0], 8) and kept.requires_grad
+    assert close(torch.autograd.grad(kept.float().sum(), net.weight)[0], 1) and loop
 
 
 @builtin_only
@@ -323,6 +325,8 @@ CALLS_OF_LINEAR = {
     "another layer's bias": lambda data, net: F.linear(data, net.weight, net.other),
     "a bias by keyword": lambda data, net: F.linear(data, net.weight, bias=net.other),
     "a parameter for an input": lambda data, net: net(net.weight),
+    "the weight for an input": lambda data, net: F.linear(net.weight, data, net.bias),
+    "a vector for a weight": lambda data, net: sum(F.linear(data, net.other) for _ in range(6)),
     "another op": lambda data, net: data @ net.weight,
 }
 
@@ -345,6 +349,35 @@ def test_a_looping_weight_serves_any_call_as_a_fresh_cast_does(amp, name):
     assert results()[0].dtype == want[0].dtype == loop[0].dtype
     for ours, fresh in zip(results(), want):
         assert ours is fresh is None or close(ours, fresh, 2**-8 * fresh.abs().max())
+
+
+@builtin_only
+def test_a_scripts_own_wrapper_of_linear_sees_every_call_in_a_loop(amp, monkeypatch):
+    linear = F.linear
+    monkeypatch.setattr(F, "linear", functools.wraps(linear)(lambda data, weight, bias: linear(data, weight.sign())))
+    net, _ = initialize(amp, "O1", constant(0.25))
+    outputs = [net(ones()) for _ in range(6)]
+    assert all(close(output, 4) for output in outputs)
+
+
+@builtin_only
+def test_a_call_in_inference_mode_costs_a_loop_no_gradient(amp):
+    net, _ = initialize(amp, "O1", constant())
+    loop = [net(ones()[None]) for _ in range(5)]
+    with torch.inference_mode(), torch.enable_grad():
+        net(ones())
+    assert close(torch.autograd.grad(net(ones()).sum(), net.weight)[0], 2) and loop
+
+
+@builtin_only
+def test_a_layer_in_a_loop_reads_no_bias_of_one_that_it_is_tied_to(amp):
+    first, second = nn.Linear(4, 4).cpu(), nn.Linear(4, 4).cpu()
+    second.weight = first.weight
+    initialize(amp, "O1", nn.ModuleList([first, second]))
+    data = ones().cpu()
+    want, loop = second(data), [first(data) for _ in range(5)]
+    first.bias.untyped_storage().resize_(0)
+    assert close(second(data), want, 0) and loop
 
 
 @builtin_only

@@ -1,5 +1,6 @@
 """The quick ways through the built-in O1's kernels give what the policies do."""
 
+import functools
 import itertools
 import operator
 import pickle
@@ -155,3 +156,16 @@ def test_autocast_is_on_again_after_a_bypass_raises(amp):
     with pytest.raises(RuntimeError):
         torch.dot(torch.ones(2).half(), torch.ones(3))
     assert net(ones()).dtype == torch.half
+
+
+@pytest.mark.parametrize("dtype", [float, torch.float64])
+def test_a_bypass_keeps_the_dtype_that_a_call_names(amp, dtype):
+    initialize(amp, "O1")
+    with torch.no_grad():
+        assert torch.linalg.vector_norm(ones().half(), dtype=dtype).dtype == torch.float64
+
+
+def test_a_scripts_own_wrapper_of_a_bypassed_op_is_cast_inside(amp, monkeypatch):
+    monkeypatch.setattr(torch, "dot", functools.wraps(torch.dot)(lambda a, b: a[None].mm(b[:, None])))
+    initialize(amp, "O1")
+    assert torch.dot(torch.ones(2), torch.ones(2)).dtype == torch.half

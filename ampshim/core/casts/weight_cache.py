@@ -80,7 +80,7 @@ class _Memory(NamedTuple):
 
 _memory: dict[object, _Memory] = {}
 # Each holder belongs to a node of a graph, so that nothing here keeps a weight alive.
-held: dict[int, weakref.ref[_Holder]] = {}
+held: dict[object, weakref.ref[_Holder]] = {}
 # These are the apex engine's casts of parameters. An entry holds its weight, so that the id stays unique.
 _casts: dict[int, tuple[Tensor, int, Tensor]] = {}
 # Each of these finds a copy that has been used more than once, with its weight.
@@ -163,7 +163,7 @@ def add_uses(keys: Iterable[int]) -> None:
         _uses[key] = _uses.get(key, 0) + 1
 
 
-def hold(key: int, item: object, node: Any) -> None:
+def hold(key: object, item: object, node: Any) -> None:
     """Keep `item` for `find_held`, until the pass ends, or another takes its key, or the graph that has `node` goes."""
     _let_go(held.pop(key, None))
     if node is not None and len(held) < _MOST_ENTRIES:
@@ -171,7 +171,7 @@ def hold(key: int, item: object, node: Any) -> None:
         held[key] = weakref.ref(holder)
 
 
-def find_held(key: int) -> Any:
+def find_held(key: object) -> Any:
     reference = held.get(key)
     holder = None if reference is None else reference()
     return None if holder is None else holder.item

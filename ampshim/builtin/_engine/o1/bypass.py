@@ -6,6 +6,7 @@ A guard takes only the calls that are plain at a glance. The kernel sees to all 
 from __future__ import annotations
 
 import functools
+import inspect
 from typing import Any, Iterable
 
 import torch
@@ -22,13 +23,15 @@ from ....rules import Rule
 
 _is_excluded = torch._C._dispatch_tls_is_dispatch_key_excluded
 _exclude = torch._C._dispatch_tls_set_dispatch_key_excluded
-_ORDINARY, _MAY_DECIDE = (Tensor, Parameter), (Tensor, torch.dtype)
+_ORDINARY = (Tensor, Parameter)
 
 
 def install(rules: Iterable[Rule]) -> None:
     for rule in rules:
         owner, name = guards.resolve(torch, rule.name)
-        replace(current.level.patches, owner, name, _guard(rule, lookup(owner, name)))
+        # A script's own wrapper may call other ops, which must still be cast.
+        if inspect.isbuiltin(lookup(owner, name)):
+            replace(current.level.patches, owner, name, _guard(rule, lookup(owner, name)))
 
 
 @functools.lru_cache(maxsize=16)
@@ -41,8 +44,8 @@ def _guard(rule: Rule, function: Function) -> Function:
         device = device_type(args[0])
         if device not in current.level.autocast or thread.region is Region.FP32 or _is_excluded(autocast_key(device)):
             return function(*args, **kwargs)
-        for value in kwargs.values():
-            if value is not None and isinstance(value, _MAY_DECIDE):
+        for name, value in kwargs.items():
+            if value is not None and (name == "dtype" or isinstance(value, Tensor)):
                 return function(*args, **kwargs)
         added: dict[str, Any] = {}
         plain, key = policy.shortcut(args, added, device, False), autocast_key(device)

@@ -7,6 +7,7 @@ from typing import Any, Sequence
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from ....core.base.compat import (
     autocast_dtype,
@@ -31,9 +32,10 @@ _FLOAT32, _STRIDED = torch.float32, torch.strided
 
 
 class Casts:
-    """The casts of one call's parameters, which the next calls with the same weight use too."""
+    """The casts of one call's parameters, which the next calls with the same parameters use too."""
 
-    def __init__(self, params: Sequence[Tensor], dtype: torch.dtype) -> None:
+    def __init__(self, params: Sequence[Tensor], dtype: torch.dtype, weight: Tensor | None) -> None:
+        """`weight` is the one among the parameters that an affine op transposes."""
         self._dtype, self._calls, self._most_calls = dtype, 1, MOST_CALLS[dtype]
         self._device, self._index = device_type(params[0]), params[0].get_device()
         self._key = autocast_key(self._device)
@@ -42,9 +44,12 @@ class Casts:
         # These aliases have versions of their own, so autograd does not mind the refills.
         self._targets, self._sources = [each.data for each in copies], [each.data for each in params]
         self._marks = [(each, each._version, each.requires_grad, data) for each, data in zip(params, self._sources)]
+        self._weight, self._transposed = weight, None
+        if weight is not None and weight.ndim == 2:
+            self._transposed = self._copies[id(weight)].t()
+            copies.append(self._transposed)
         # Autograd may save these, and a library that offloads saved tensors may then empty one, or its storage.
         self._lent = [(each, each.data_ptr()) for each in copies]
-        self._transposed: Tensor | None = None
 
     def refill(self) -> bool:
         """Fill the copies afresh, unless the call needs new ones. A write through `.data` leaves no trace."""
@@ -72,18 +77,14 @@ class Casts:
 
     def run_affine(self, function: Function, args: Args) -> Any:
         """On a matrix, run the product that `function` would, so that the calls share the weight's transpose too."""
-        data, bias = args[0], args[2] if len(args) == 3 else None
+        data, bias, transposed = args[0], args[2] if len(args) == 3 else None, self._transposed
         is_matrix = type(data) is Tensor and data.ndim == 2 and data.layout is _STRIDED and not data.is_nested
-        if not is_matrix or len(args) > 3 or (bias is not None and id(bias) not in self._copies):
+        has_weight = transposed is not None and 1 < len(args) <= 3 and args[1] is self._weight
+        if not (is_matrix and has_weight and (bias is None or type(bias) is Parameter)):
             return function(*self.put_into(args))
         if data.dtype is not self._dtype:
             if data.dtype is not _FLOAT32:
                 return function(*self.put_into(args))
             # A script may have taken the product's own rule out of apex's lists.
             data = convert(data, self._dtype)
-        if self._transposed is None:
-            self._transposed = transposed = self._copies[id(args[1])].t()
-            self._lent.append((transposed, transposed.data_ptr()))
-        if bias is None:
-            return _mm(data, self._transposed)
-        return _addmm(self._copies[id(bias)], data, self._transposed)
+        return _mm(data, transposed) if bias is None else _addmm(self._copies[id(bias)], data, transposed)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from types import ModuleType
 from typing import Any, Iterable
 
@@ -40,6 +41,8 @@ def _guard(rule: Rule, name: str, function: Function, is_method: bool) -> Functi
     count_use, is_traced = weight_cache.count_use, is_traced_by_dynamo
     is_grad_enabled, if_sparse = torch.is_grad_enabled, guards.guarded(rule, name, function) if rule.sparse else None
     held, find_held = weight_cache.held, weight_cache.find_held
+    # A script may have put its own wrapper in torch's place, which must see every call.
+    is_affine = rule.is_affine and inspect.isbuiltin(function)
     places = (2, 3) if rule.is_cell else (0, 1, 2) if rule.weight_at is None else (rule.weight_at,)
 
     def guard(args: Args, kwargs: Kwargs) -> Any:
@@ -48,30 +51,36 @@ def _guard(rule: Rule, name: str, function: Function, is_method: bool) -> Functi
         # torch.jit.trace checks with grad off that an op comes from the same line, and names inputs after variables.
         # So there is one plain call, and no variable holds a tensor.
         if not is_traced() and is_grad_enabled():
+            casts = find_held(_key(args)) if held and not kwargs else None
+            if casts is not None and casts.refill():
+                if is_affine:
+                    return casts.run_affine(function, args)
+                args = casts.put_into(args)
             looping = None
             for place in places:
-                if place >= len(args):
-                    break
-                casts = find_held(id(args[place])) if held and not kwargs else None
-                if casts is not None and casts.refill():
-                    if rule.is_affine:
-                        return casts.run_affine(function, args)
-                    args = casts.put_into(args)
-                    continue
-                sharing = count_use(args[place])
+                sharing = count_use(args[place]) if place < len(args) else None
                 if sharing is None:
                     continue
                 if sharing is Sharing.CASTS and not kwargs and type(args[place]) is Parameter:
-                    looping = place if looping is None else looping
+                    looping = place
                 elif "out" not in kwargs:
                     args = _with_shared_memory(args, args[place])
             if looping is not None:
-                return _call_with_new_casts(rule, function, args, looping)
+                return _call_with_new_casts(function, args, looping, is_affine)
             if kwargs and count_use(kwargs.get("weight")) is not None:
                 (kwargs["weight"],) = _with_shared_memory((kwargs["weight"],), kwargs["weight"])
         return function(*args, **kwargs)
 
     return (lambda *args, **kwargs: guard(args, kwargs)) if is_method else equal_to(function, guard)
+
+
+def _key(args: Args) -> tuple[int, ...]:
+    """The ids of a call's parameters."""
+    key: tuple[int, ...] = ()
+    for arg in args:
+        if type(arg) is Parameter:
+            key += (id(arg),)
+    return key
 
 
 def _target(weight: Tensor) -> torch.dtype | None:
@@ -89,15 +98,15 @@ def _with_shared_memory(args: Args, weight: Tensor) -> Args:
     return tuple([copy if arg is weight else arg for arg in args])
 
 
-def _call_with_new_casts(rule: Rule, function: Function, args: Args, place: int) -> Any:
+def _call_with_new_casts(function: Function, args: Args, place: int, is_affine: bool) -> Any:
     dtype, params = _target(args[place]), [arg for arg in args if type(arg) is Parameter]
     # A dispatch mode may trace these ops, or expect to see the same ones again in a recomputation.
     if dtype not in MOST_CALLS or torch._C._len_torch_dispatch_stack():
         return function(*args)
     if not all(_target(each) is dtype and not (each.is_nested or each.is_inference()) for each in params):
         return function(*_with_shared_memory(args, args[place]))
-    casts = Casts(params, dtype)
-    result = casts.run_affine(function, args) if rule.is_affine else function(*casts.put_into(args))
+    casts = Casts(params, dtype, args[place] if is_affine else None)
+    result = casts.run_affine(function, args) if is_affine else function(*casts.put_into(args))
     first = result[0] if isinstance(result, tuple) else result
-    weight_cache.hold(id(args[place]), casts, first.grad_fn if type(first) is Tensor else None)
+    weight_cache.hold(_key(args), casts, first.grad_fn if type(first) is Tensor else None)
     return result
