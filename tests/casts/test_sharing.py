@@ -446,3 +446,60 @@ def test_a_perturbation_that_is_put_back_reaches_no_pass_under_vmap(amp):
     net.weight.data.fill_(1)
     grads = torch.vmap(lambda seed: torch.autograd.grad(clean, data, seed)[0])(torch.ones(2))
     assert close(grads, 6 * net.out_features) and kept.requires_grad
+
+
+def convolution(value=1.0):
+    """Autograd saves this layer's parameter itself, so in fp32 its backward follows an assignment to `.data`."""
+    net = nn.Conv1d(2, 1, 1, bias=False)
+    nn.init.constant_(net.weight, value)
+    return net
+
+
+def test_memory_that_a_weight_has_left_after_one_use_reaches_no_backward_pass(amp):
+    net, optimizer = initialize(amp, "O1", convolution())
+    back(amp, sum(net(ones()).float().sum() for _ in range(5)), optimizer)
+    data = ones().requires_grad_()
+    loss, left = net(data).float().sum(), net.weight.data
+    net.weight.data = left.clone()
+    left.zero_()
+    assert close(torch.autograd.grad(loss, data)[0], 1)
+
+
+def test_layers_that_take_turns_in_one_buffer_keep_their_own_weights(amp):
+    nets, _ = initialize(amp, "O1", nn.ModuleList([convolution(), convolution(3)]))
+    data, buffer, loss = ones().requires_grad_(), torch.empty(1, 2, 1), 0
+    for net in nets:
+        own = net.weight.data
+        net.weight.data = buffer.copy_(own)
+        loss = loss + net(data).float().sum()
+        net.weight.data = own
+    assert close(torch.autograd.grad(loss, data)[0], 4)
+
+
+@pytest.mark.parametrize("runs", [1, 6])
+def test_a_perturbation_that_is_put_back_before_an_assignment_reaches_no_backward_pass(amp, runs):
+    net, _ = initialize(amp, "O1", convolution())
+    data, own = ones().requires_grad_(), net.weight.data
+    clean = sum(net(data).float().sum() for _ in range(runs))
+    own.fill_(3)
+    kept = net(data)
+    own.fill_(1)
+    net.weight.data = own.clone()
+    assert close(torch.autograd.grad(clean, data)[0], runs) and close(kept, 6)
+
+
+@pytest.mark.parametrize("loss_scale", [1.0, "dynamic"])
+@pytest.mark.parametrize("layer", ["linear", "slice", "cell"])
+def test_a_weight_that_ran_in_a_loop_can_be_swapped_after_the_pass(amp, layer, loss_scale):
+    net, optimizer = initialize(amp, "O1", REUSED[layer](), loss_scale=loss_scale)
+    back(amp, sum(net(ones().requires_grad_()).float().sum() for _ in range(6)), optimizer)
+    for weight in net.parameters():
+        torch.utils.swap_tensors(weight, nn.Parameter(torch.zeros_like(weight)))
+    assert not any(weight.any() for weight in net.parameters())
+
+
+def test_a_scripts_own_wrapper_of_a_product_needs_no_name(amp, monkeypatch):
+    monkeypatch.setattr(F, "linear", functools.partial(F.linear))
+    net, _ = initialize(amp, "O1", constant(0.25))
+    outputs = [net(ones()) for _ in range(6)]
+    assert all(output.dtype == torch.half and close(output, 1) for output in outputs)

@@ -66,7 +66,7 @@ def replace(patches: Patches, owner: object, name: str, wrapper: Function, keepe
     imitate(wrapper, original)
     # pickle finds a function by these names, and checks that it is the same object.
     # torch.fx calls an equal of a builtin by its module and `__name__`, so one with another name keeps its module.
-    if isinstance(owner, ModuleType) and (inspect.isfunction(wrapper) or wrapper.__name__ == name):
+    if isinstance(owner, ModuleType) and (inspect.isfunction(wrapper) or getattr(wrapper, "__name__", name) == name):
         wrapper.__module__ = "torch._VF" if owner is getattr(torch, "_VF", None) else owner.__name__
         wrapper.__qualname__ = name
     elif isinstance(owner, type):

@@ -99,21 +99,30 @@ def _fill(keys: Iterable[object]) -> None:
     groups: dict[object, list[Sequence[Tensor]]] = {}
     # The pass may be one that is being traced or transformed, to which these copies are nothing.
     with unobserved():
-        for key in keys:
-            find = _refills.get(key)
-            pair = None if find is None else find()
-            if pair is None:
-                _refills.pop(key, None)
-            elif pair:
-                groups.setdefault((pair[0].dtype, pair[0].device), []).append(pair)
+        for pair in filter(None, map(_find_or_forget, keys)):
+            groups.setdefault((pair[0].dtype, pair[0].device), []).append(pair)
         for pairs in groups.values():
             copy_each([copy for copy, _ in pairs], [weight for _, weight in pairs])
 
 
+def _find_or_forget(key: object) -> _Pair:
+    find = _refills.get(key)
+    pair = None if find is None else find()
+    if pair is None:
+        _refills.pop(key, None)
+    return pair
+
+
 def run_backward(call: Function, _: None, args: Args, kwargs: Kwargs) -> object:
-    if _refills and not in_backward():
-        refill()
-    return call(*args, **kwargs)
+    if not _refills or in_backward():
+        return call(*args, **kwargs)
+    refill()
+    result = call(*args, **kwargs)
+    # The pass has freed copies, and torch cannot swap a weight while a refill has a weak reference to it.
+    with unobserved():
+        for key in list(_refills):
+            _find_or_forget(key)
+    return result
 
 
 def clear() -> None:
@@ -199,13 +208,10 @@ def cast_shared(value: Tensor, dtype: torch.dtype, weights: Sequence[Tensor] = (
     return convert(value, dtype)
 
 
-def cast_into_shared_memory(
-    value: Tensor, dtype: torch.dtype, weights: Sequence[Tensor] = (), *, is_refilled: bool = False
-) -> Tensor:
+def cast_into_shared_memory(value: Tensor, dtype: torch.dtype, weights: Sequence[Tensor] = ()) -> Tensor:
     """`cast_shared`, for a caller that has already seen to its conditions.
 
-    Each use gets a tensor and a node of its own, so the gradients of all uses are summed in fp32. A copy that
-    `is_refilled` by its caller is filled before each backward pass too, as one that a second use has written is.
+    Each use gets a tensor and a node of its own, so the gradients of all uses are summed in fp32.
     """
     first = weights[0] if weights else value
     is_ordinary = first.layout is torch.strided and not (first.is_nested or first.is_inference())
@@ -213,7 +219,8 @@ def cast_into_shared_memory(
     if value.dtype is not _FLOAT32 or not is_ordinary or torch._C._len_torch_dispatch_stack():
         return convert(value, dtype)
     source = first.untyped_storage()
-    place = source._cdata, first.storage_offset(), value.shape, value.stride(), dtype
+    # Several weights may take turns in one buffer.
+    place = source._cdata, first.storage_offset(), value.shape, value.stride(), dtype, id(_owner(first))
     version = [weight._version for weight in weights] if weights else first._version
     found = _memory.get(place)
     if found is not None and found.version == version:
@@ -221,7 +228,7 @@ def cast_into_shared_memory(
         # A library that offloads saved tensors may have emptied the storage.
         if storage is not None and storage.nbytes():
             if not weights:
-                _refill_later(found, value, place)
+                _refill_later(found, value)
             return found.empty.data.set_(storage, 0, value.shape, found.stride).copy_(value)
     copy = convert(value, dtype)
     if found is not None and found.copy.expired():
@@ -230,12 +237,13 @@ def cast_into_shared_memory(
         refill()
         _memory.clear()
         _refills.clear()
-    weak = reductions.StorageWeakRef
-    memory = _Memory(weak(source), version, weak(copy.untyped_storage()), copy.stride(), _empty(dtype, copy.device))
-    _memory[place] = memory
-    if is_refilled:
-        _refill_later(memory, value, place)
+    _memory[place] = _memory_of(copy, source, version)
     return copy
+
+
+def _memory_of(copy: Tensor, source: Any, version: object) -> _Memory:
+    weak, empty = reductions.StorageWeakRef, _empty(copy.dtype, copy.device)
+    return _Memory(weak(source), version, weak(copy.untyped_storage()), copy.stride(), empty)
 
 
 @functools.lru_cache(maxsize=None)
@@ -244,11 +252,22 @@ def _empty(dtype: torch.dtype, device: torch.device) -> Tensor:
         return torch.empty(0, dtype=dtype, device=device)
 
 
-def _refill_later(memory: _Memory, weight: Tensor, place: tuple[Any, ...]) -> None:
+def note_rewrite(copy: Tensor, weight: Tensor) -> None:
+    """The caller fills a weight's copy again by itself, so each backward pass must do that too."""
+    if copy.untyped_storage()._cdata not in _refills:
+        _refill_later(_memory_of(copy, weight.untyped_storage(), weight._version), weight)
+
+
+def _refill_later(memory: _Memory, weight: Tensor) -> None:
     """This weight's shared copy may be written again before a graph that has it is done with it."""
     if memory.copy.cdata not in _refills:
-        owner = weakref.ref(weight if weight._base is None else weight._base)
-        _refills[memory.copy.cdata] = functools.partial(memory.pair, owner, *place[1:4])
+        place = int(weight.storage_offset()), weight.shape, weight.stride()
+        _refills[memory.copy.cdata] = functools.partial(memory.pair, weakref.ref(_owner(weight)), *place)
+
+
+def _owner(weight: Tensor) -> Tensor:
+    base = weight._base
+    return weight if base is None else base
 
 
 def cast_weight(tensor: Tensor, dtype: torch.dtype) -> Tensor:

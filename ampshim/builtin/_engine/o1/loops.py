@@ -39,7 +39,7 @@ class Casts:
         self._dtype, self._calls, self._most_calls = dtype, 1, MOST_CALLS[dtype]
         self._device, self._index = device_type(params[0]), params[0].get_device()
         self._key = autocast_key(self._device)
-        copies = [weight_cache.cast_into_shared_memory(each, dtype, is_refilled=True) for each in params]
+        copies = [weight_cache.cast_into_shared_memory(each, dtype) for each in params]
         self._copies = dict(zip(map(id, params), copies))
         # These aliases have versions of their own, so autograd does not mind the refills.
         self._targets, self._sources = [each.data for each in copies], [each.data for each in params]
@@ -66,6 +66,9 @@ class Casts:
         for tensor, address in self._lent:
             if tensor.data_ptr() != address:
                 return False
+        if self._calls == 1:
+            for param, *_ in self._marks:
+                weight_cache.note_rewrite(self._copies[id(param)], param)
         if self._calls <= weight_cache.FEW_USES:
             weight_cache.add_uses(self._copies)
         self._calls += 1
