@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..patching import Function
+from .base.compat import base_of
 from .base.containers import tensors_in
 from .base.messages import world_size
 from .base.state import current
@@ -119,7 +120,7 @@ def _outputs_reached(ops: list[torch.fx.Node], outputs: set[torch.fx.Node]) -> d
 def _tracked(node: torch.fx.Node) -> list[int]:
     """The ids of the tensors that an op makes or writes, and that need gradients. A view counts as its base."""
     tensors = tensors_in(_value(node.args[0] if node.target is operator.setitem else node))
-    return [id(each if each._base is None else each._base) for each in tensors if each.requires_grad]
+    return [id(base_of(each)) for each in tensors if each.requires_grad]
 
 
 def _value(node: object) -> object:

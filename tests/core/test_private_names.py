@@ -14,7 +14,7 @@ from ampshim.core.torch_patches.rows import When
 from ampshim.core.torch_patches.table import TABLE
 
 from ..support.kit import jit, needs_torch
-from ..support.process import ROOT
+from ..support.process import ROOT, run_code
 
 PATCHED = [patch for fix in TABLE for patch in fix.patches if patch.is_private]
 # These are only called or read.
@@ -83,6 +83,17 @@ LOOKUPS = ("getattr", "hasattr", "wrap", "set", "remember")
 @pytest.mark.parametrize("name", PRIVATE)
 def test_the_name_exists(name):
     assert pkgutil.resolve_name(name) is not None
+
+
+@needs_torch(1, 13)
+def test_the_supplied_names_import_on_a_torch_too_old_to_run_them():
+    """A pickled file may name one of them. Newer torch is made to lack a kernel that came with 2.1."""
+    run_code("""
+        import torch, unittest.mock
+        names = [name for name in dir(torch._C._VariableFunctions) if name != "_foreach_copy_"]
+        torch._C._VariableFunctions = unittest.mock.Mock(spec=names)
+        import ampshim.builtin.amp.scaler, ampshim.builtin.fp16_utils
+    """)
 
 
 @needs_torch(2, 10)

@@ -188,6 +188,23 @@ print(peak(100) - peak(1))
     assert 0 < int(run("-c", script).stdout) < 20 * 128 * 128 * 2
 
 
+def test_counting_a_step_leaves_a_loops_casts_shared():
+    script = """
+import types, torch, ampshim
+from benchmarks import worker
+ampshim.install(engine="builtin")
+from apex import amp
+layer = amp.initialize(torch.nn.Linear(8, 8), opt_level="O1", verbosity=0)
+def step():
+    results = [layer(torch.ones(1, 8)) for _ in range(10)]
+    print(results[-1].grad_fn.next_functions[0][0] is results[-2].grad_fn.next_functions[0][0])
+    return results[-1].sum()
+step()
+worker.count(types.SimpleNamespace(step=step, device=torch.device("cpu")))
+"""
+    assert run("-c", script).stdout.split() == ["True"] * 3
+
+
 def test_losses_that_differ_are_not_compared():
     from benchmarks.runner import disagreement
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...core.base.compat import storage_holders
+from ...core.base.compat import base_of, storage_holders
 from ...core.base.messages import warn_once
 from ...patching import Args, Function, Kwargs
 
@@ -22,7 +22,7 @@ def to_numpy(call: Function, tensor: Tensor, args: Args, kwargs: Kwargs) -> Any:
     # From another device, with `force=True`, the array is a copy in any dtype.
     if tensor.device.type != "cpu":
         return array
-    root = tensor if tensor._base is None else tensor._base
+    root = base_of(tensor)
     is_shared = storage_holders(tensor) > storage_holders(wide.new_empty(1)) + (root is not tensor)
     if is_shared or type(tensor) is not Tensor:
         array.flags.writeable = False

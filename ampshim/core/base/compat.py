@@ -87,6 +87,12 @@ def device_type(tensor: Tensor) -> str:
     return "cuda" if tensor.is_cuda else tensor.device.type
 
 
+def base_of(tensor: Tensor) -> Tensor:
+    """The tensor of which this is a view, or else itself."""
+    base = tensor._base
+    return tensor if base is None else base
+
+
 def is_on_default_stream(tensor: Tensor) -> bool:
     """Whether an op on this tensor would run there now. No CUDA graph is ever captured on that stream."""
     return not tensor.is_cuda or stream_handle(tensor.get_device()) == 0
@@ -130,20 +136,23 @@ autocast_dtype = _autocast_function("get_autocast_dtype", "get_autocast_gpu_dtyp
 set_autocast_dtype = _autocast_function("set_autocast_dtype", "set_autocast_gpu_dtype", "set_autocast_cpu_dtype")
 
 
+@functools.lru_cache(maxsize=None)
+def dispatch_key(name: str) -> Any:
+    """A key by its name. A device type stands for its autocast key: a thread that excludes that has autocast off."""
+    return getattr(torch._C.DispatchKey, AUTOCAST_KEYS.get(name, name))
+
+
+# These are for calls that cannot afford the context manager of `autocast_off`. Only torch 2.3 and later is asked.
+is_excluded: Any = getattr(torch._C, "_dispatch_tls_is_dispatch_key_excluded", None)
+set_excluded: Any = getattr(torch._C, "_dispatch_tls_set_dispatch_key_excluded", None)
+
 if TORCH >= (2, 3):
 
     @functools.lru_cache(maxsize=None)
     def _keys(*names: str) -> torch._C.DispatchKeySet:
-        sets = [torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, AUTOCAST_KEYS.get(name, name))) for name in names]
-        return functools.reduce(operator.or_, sets)
+        return functools.reduce(operator.or_, [torch._C.DispatchKeySet(dispatch_key(name)) for name in names])
 
     _TRACKING = _keys("ADInplaceOrView", "AutogradFunctionality", *AUTOCAST_KEYS)
-
-
-@functools.lru_cache(maxsize=None)
-def autocast_key(device: str) -> Any:
-    """The dispatch key of autocast on a device type. A thread that excludes it has autocast off there."""
-    return getattr(torch._C.DispatchKey, AUTOCAST_KEYS[device])
 
 
 def autocast_off(devices: tuple[str, ...]) -> ContextManager[object]:

@@ -19,6 +19,7 @@ from torch.nn import Parameter
 from ...patching import Args, Function, Kwargs
 from ..base.compat import (
     TORCH,
+    base_of,
     convert,
     copy_each,
     in_backward,
@@ -220,7 +221,7 @@ def cast_into_shared_memory(value: Tensor, dtype: torch.dtype, weights: Sequence
         return convert(value, dtype)
     source = first.untyped_storage()
     # Several weights may take turns in one buffer.
-    place = source._cdata, first.storage_offset(), value.shape, value.stride(), dtype, id(_owner(first))
+    place = source._cdata, first.storage_offset(), value.shape, value.stride(), dtype, id(base_of(first))
     version = [weight._version for weight in weights] if weights else first._version
     found = _memory.get(place)
     if found is not None and found.version == version:
@@ -262,12 +263,7 @@ def _refill_later(memory: _Memory, weight: Tensor) -> None:
     """This weight's shared copy may be written again before a graph that has it is done with it."""
     if memory.copy.cdata not in _refills:
         place = int(weight.storage_offset()), weight.shape, weight.stride()
-        _refills[memory.copy.cdata] = functools.partial(memory.pair, weakref.ref(_owner(weight)), *place)
-
-
-def _owner(weight: Tensor) -> Tensor:
-    base = weight._base
-    return weight if base is None else base
+        _refills[memory.copy.cdata] = functools.partial(memory.pair, weakref.ref(base_of(weight)), *place)
 
 
 def cast_weight(tensor: Tensor, dtype: torch.dtype) -> Tensor:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from ....core.base.compat import autocast_key, device_type, is_capturing, is_traced_by_dynamo
+from ....core.base.compat import device_type, dispatch_key, is_capturing, is_excluded, is_traced_by_dynamo, set_excluded
 from ....core.base.imitation import equal_to, lookup, replace
 from ....core.base.state import Region, current, thread
 from ....core.casts import guards
@@ -21,17 +21,16 @@ from ....core.casts.policies import policy_of
 from ....patching import Args, Function, Kwargs
 from ....rules import Rule
 
-_is_excluded = torch._C._dispatch_tls_is_dispatch_key_excluded
-_exclude = torch._C._dispatch_tls_set_dispatch_key_excluded
 _ORDINARY = (Tensor, Parameter)
 
 
 def install(rules: Iterable[Rule]) -> None:
     for rule in rules:
         owner, name = guards.resolve(torch, rule.name)
+        original = lookup(owner, name)
         # A script's own wrapper may call other ops, which must still be cast.
-        if inspect.isbuiltin(lookup(owner, name)):
-            replace(current.level.patches, owner, name, _guard(rule, lookup(owner, name)))
+        if inspect.isbuiltin(original):
+            replace(current.level.patches, owner, name, _guard(rule, original))
 
 
 @functools.lru_cache(maxsize=16)
@@ -42,20 +41,21 @@ def _guard(rule: Rule, function: Function) -> Function:
         if is_traced_by_dynamo() or not args or type(args[0]) not in _ORDINARY or is_capturing():
             return function(*args, **kwargs)
         device = device_type(args[0])
-        if device not in current.level.autocast or thread.region is Region.FP32 or _is_excluded(autocast_key(device)):
+        key = dispatch_key(device) if device in current.level.autocast else None
+        if key is None or thread.region is Region.FP32 or is_excluded(key):
             return function(*args, **kwargs)
         for name, value in kwargs.items():
             if value is not None and (name == "dtype" or isinstance(value, Tensor)):
                 return function(*args, **kwargs)
         added: dict[str, Any] = {}
-        plain, key = policy.shortcut(args, added, device, False), autocast_key(device)
+        plain = policy.shortcut(args, added, device, False)
         if plain is None:
             return function(*args, **kwargs)
         kwargs.update(added)
         try:
-            _exclude(key, True)
+            set_excluded(key, True)
             return function(*plain, **kwargs)
         finally:
-            _exclude(key, False)
+            set_excluded(key, False)
 
     return equal_to(function, guard)

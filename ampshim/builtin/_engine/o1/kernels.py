@@ -14,7 +14,16 @@ from typing import Any, Iterator
 import torch
 from torch._ops import OpOverload
 
-from ....core.base.compat import AUTOCAST_KEYS, RULES, autocast_dtype, autocast_enabled, autocast_key, is_compiling
+from ....core.base.compat import (
+    AUTOCAST_KEYS,
+    RULES,
+    autocast_dtype,
+    autocast_enabled,
+    dispatch_key,
+    is_compiling,
+    is_excluded,
+    set_excluded,
+)
 from ....core.base.containers import tensors_in
 from ....core.base.messages import warn_once
 from ....core.base.state import Region, current, thread
@@ -130,17 +139,13 @@ def _overloads(rule: Rule) -> Iterator[tuple[str, OpOverload]]:
 def _kernel(rule: Rule | None, op: OpOverload, device: str) -> Function:
     """Without a rule, the kernel only shields the op from the rules of the ops that it calls."""
     outs, in_place = writes_of(op)
-    policy, key, run = None if rule is None else policy_of(rule), autocast_key(device), op._op
-    is_excluded, exclude = (
-        torch._C._dispatch_tls_is_dispatch_key_excluded,
-        torch._C._dispatch_tls_set_dispatch_key_excluded,
-    )
+    policy, key, run = None if rule is None else policy_of(rule), dispatch_key(device), op._op
     run_plain = _binding(op) if rule is not None and rule.is_hot and not outs else run
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
         was_off = is_excluded(key)
         try:
-            exclude(key, True)
+            set_excluded(key, True)
             if policy is None:
                 return run(*args, **kwargs)
             plain = None if thread.region is Region.FP32 else policy.shortcut(args, kwargs, device, in_place)
@@ -148,7 +153,7 @@ def _kernel(rule: Rule | None, op: OpOverload, device: str) -> Function:
                 return policy.apply(Call(run, args, kwargs, autocast_dtype(device), in_place, outs))
             return run_plain(*plain, **kwargs)
         finally:
-            exclude(key, was_off)
+            set_excluded(key, was_off)
 
     return kernel
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from typing import Any, Sequence
 
 import torch
@@ -11,9 +10,10 @@ from torch.nn import Parameter
 
 from ....core.base.compat import (
     autocast_dtype,
-    autocast_key,
     convert,
     device_type,
+    dispatch_key,
+    is_excluded,
     is_traced_by_dynamo,
     is_tracing,
     is_transforming,
@@ -25,9 +25,9 @@ from ....patching import Args, Function
 # Calls that share a cast have their gradients summed in 16 bits, so after this many a new cast takes over. The sum's
 # rounding error then stays below one part in 128.
 MOST_CALLS = {torch.float16: 32, torch.bfloat16: 4}
-_count_modes, _is_excluded = torch._C._len_torch_dispatch_stack, torch._C._dispatch_tls_is_dispatch_key_excluded
 # These are the builtins themselves, whatever guards their names in torch have.
-_addmm, _mm, _copy_each = operator.attrgetter("addmm", "mm", "_foreach_copy_")(torch._C._VariableFunctions)
+_BUILTINS: Any = torch._C._VariableFunctions
+_addmm, _mm = _BUILTINS.addmm, _BUILTINS.mm
 _FLOAT32, _STRIDED = torch.float32, torch.strided
 
 
@@ -38,7 +38,7 @@ class Casts:
         """`weight` is the one among the parameters that an affine op transposes."""
         self._dtype, self._calls, self._most_calls = dtype, 1, MOST_CALLS[dtype]
         self._device, self._index = device_type(params[0]), params[0].get_device()
-        self._key = autocast_key(self._device)
+        self._key = dispatch_key(self._device)
         copies = [weight_cache.cast_into_shared_memory(each, dtype) for each in params]
         self._copies = dict(zip(map(id, params), copies))
         # These aliases have versions of their own, so autograd does not mind the refills.
@@ -53,9 +53,9 @@ class Casts:
 
     def refill(self) -> bool:
         """Fill the copies afresh, unless the call needs new ones. A write through `.data` leaves no trace."""
-        if is_traced_by_dynamo() or is_transforming() or is_tracing() or _count_modes() or _is_excluded(self._key):
+        if is_traced_by_dynamo() or is_transforming() or is_tracing() or torch._C._len_torch_dispatch_stack():
             return False
-        if self._calls >= self._most_calls or autocast_dtype(self._device) is not self._dtype:
+        if self._calls >= self._most_calls or is_excluded(self._key) or autocast_dtype(self._device) is not self._dtype:
             return False
         # Only the default stream shares copies.
         if self._index >= 0 and stream_handle(self._index):
@@ -72,7 +72,7 @@ class Casts:
         if self._calls <= weight_cache.FEW_USES:
             weight_cache.add_uses(self._copies)
         self._calls += 1
-        _copy_each(self._targets, self._sources)
+        _BUILTINS._foreach_copy_(self._targets, self._sources)
         return True
 
     def put_into(self, args: Args) -> tuple[Any, ...]:

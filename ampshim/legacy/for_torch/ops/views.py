@@ -7,7 +7,7 @@ from typing import Any, Sequence
 import torch
 from torch import Tensor
 
-from ....core.base.compat import TORCH, is_capturing, storage_holders
+from ....core.base.compat import TORCH, base_of, is_capturing, storage_holders
 from ....patching import Args, Function, Kwargs
 
 
@@ -37,7 +37,7 @@ def view(call: Function, args: Args, kwargs: Kwargs) -> Tensor:
 def _lay_out(call: Function, args: Args, kwargs: Kwargs) -> bool:
     """Move the tensor and its base to contiguous memory, if nothing else would be left behind, and if that helps."""
     tensor: Tensor = args[0]
-    base = tensor if tensor._base is None else tensor._base
+    base = base_of(tensor)
     is_alike = tensor.dtype is base.dtype and not (tensor.is_conj() or base.is_conj())
     if not is_alike or (base.is_leaf and base.requires_grad) or not has_no_alias(base, tensor is not base):
         return False
