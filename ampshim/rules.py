@@ -55,8 +55,6 @@ class Rule:
     autocast_differs: bool = False
     # Models call the op often, and its builtin takes the operator's arguments, so a kernel may call that instead.
     is_hot: bool = False
-    # The op is so cheap that the way into a Python kernel costs more, so at the built-in O1 a guard goes round that.
-    has_bypass: bool = False
     # The op belongs to this package, and not to torch.
     library: str | None = None
     # The argument at this place is the weight.
@@ -263,7 +261,6 @@ _QUIRKS: dict[str, dict[str, Any]] = {
        convolution _convolution""": {"weight_at": 1},
     "gru_cell lstm_cell rnn_relu_cell rnn_tanh_cell": {"is_cell": True},
     "dot einsum gelu lerp linalg.vector_norm masked_fill scaled_dot_product_attention": {"is_hot": True},
-    "dot linalg.vector_norm": {"has_bypass": True},
     "linear": {"is_affine": True},
     "einsum": {"takes_equation": True},
     "cat stack": {"takes_sequence": True},

@@ -329,6 +329,47 @@ def test_a_mode_finds_arithmetic_and_layers_in_its_tables(install, level):
     assert early <= set(seen) and (level == "O2" or F.linear in seen)
 
 
+OVERRIDDEN = {
+    "dot": lambda plain, own: torch.dot(plain[0], tensor=own[0]),
+    "mm": lambda plain, own: torch.mm(plain, mat2=own),
+    "nn.functional.linear": lambda plain, own: F.linear(plain, weight=own),
+    "linalg.vector_norm": lambda plain, own: torch.linalg.vector_norm(x=own),
+}
+
+
+@needs_torch(2, 3)
+@builtin_only
+@pytest.mark.parametrize("name", OVERRIDDEN)
+def test_a_subclass_that_is_passed_by_keyword_knows_its_op_at_o1(amp, name):
+    class Own(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            result = super().__torch_function__(function, types, args, kwargs)
+            return result * 2 if function is operator.attrgetter(name)(torch) else result
+
+    initialize(amp, "O1")
+    plain = ones(4, 4)
+    assert close(OVERRIDDEN[name](plain, plain.as_subclass(Own)), 2 * OVERRIDDEN[name](plain, plain))
+
+
+@needs_torch(2, 10)
+@builtin_only
+@pytest.mark.parametrize("name", ["dot", "linalg.vector_norm"])
+def test_a_compiled_subclass_overrides_an_op_that_only_a_kernel_casts(amp, name):
+    initialize(amp, "O1")
+    op, count = operator.attrgetter(name)(torch), 2 if name == "dot" else 1
+
+    class Own(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            result = super().__torch_function__(function, types, args, kwargs or {})
+            return result * 2 if function is op else result
+
+    plain = torch.ones(4)
+    compiled = torch.compile(lambda data: op(*[data] * count), backend="eager")
+    assert close(compiled(plain.as_subclass(Own)), 2 * op(*[plain] * count))
+
+
 @needs_torch(2, 5)
 @builtin_only
 @levels("O1", "O2")

@@ -304,6 +304,7 @@ def test_nothing_is_shared_with_another_stream(amp):
     assert saved[count:] and before.isdisjoint(tensor.data_ptr() for tensor in saved[count:])
 
 
+@needs_torch(2, 9)
 @builtin_only
 @pytest.mark.parametrize("bias", [True, False])
 def test_a_linear_layer_in_a_loop_shares_its_transpose(amp, bias):
@@ -406,6 +407,21 @@ def test_a_loop_goes_on_after_its_saved_weight_is_offloaded(amp, layer, emptied)
         else:
             tensor.untyped_storage().resize_(0)
     assert close(net(data), outputs[0], 0)
+
+
+@builtin_only
+@pytest.mark.parametrize("calls_before", [0, 6])
+def test_each_saved_transpose_of_a_loop_can_be_offloaded_and_emptied(amp, calls_before):
+    net, _ = initialize(amp, "O1", nn.Linear(4, 4))
+    data, boxes = ones().requires_grad_(), []
+    earlier = [net(data) for _ in range(calls_before)]
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: boxes.append([t]) or boxes[-1], lambda box: box[0]):
+        total = sum(net(data).float().sum() for _ in range(8))
+    for box in [each for each in boxes if each[0].shape == net.weight.shape]:
+        saved, box[0] = box[0], box[0].detach().clone()
+        saved.data = saved.new_empty(0)
+    total = total + sum(each.float().sum() for each in earlier)
+    assert close(torch.autograd.grad(total, data)[0], (8 + calls_before) * net.weight.sum(0), 1e-2)
 
 
 def grad_by_compiling(data):

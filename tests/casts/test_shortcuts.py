@@ -1,10 +1,6 @@
 """The quick ways through the built-in O1's kernels give what the policies do."""
 
-import functools
 import itertools
-import operator
-import pickle
-import sys
 
 import pytest
 import torch
@@ -113,59 +109,3 @@ def test_a_sparse_norm_is_given_no_dtype(amp):
     with torch.no_grad():
         (widened,) = policy.shortcut([ones().half().to_sparse()], keywords, "cuda", False)
     assert widened.dtype == torch.float and keywords == {}
-
-
-BYPASSED = {
-    "dot": lambda data: torch.dot(data, data.float()),
-    "linalg.vector_norm": lambda data: torch.linalg.vector_norm(data, dim=0, keepdim=True),
-}
-
-
-@pytest.mark.parametrize("name", [rule.name for rule in RULES.values() if rule.has_bypass])
-@pytest.mark.parametrize("has_grad", [False, True])
-def test_a_plain_call_of_a_cheap_op_enters_no_python_kernel(amp, name, has_grad):
-    initialize(amp, "O1")
-    data, entered = torch.full((4,), 6e4).half(), []
-    sys.setprofile(lambda frame, event, _: entered.append(frame.f_code.co_name))
-    try:
-        with torch.set_grad_enabled(has_grad):
-            result = BYPASSED[name](data)
-    finally:
-        sys.setprofile(None)
-    assert "guard" in entered and "kernel" not in entered
-    assert result.dtype == torch.float and torch.isfinite(result)
-
-
-@pytest.mark.parametrize("name", BYPASSED)
-def test_a_bypassed_op_stays_what_tracers_and_pickle_know(amp, name):
-    initialize(amp, "O1")
-    function, data = operator.attrgetter(name)(torch), torch.full((4,), 6e4).half()
-    want = BYPASSED[name](data)
-    assert pickle.loads(pickle.dumps(function)) == function
-    for traced in (
-        torch.fx.symbolic_trace(BYPASSED[name]),
-        torch.compile(BYPASSED[name], backend="eager", fullgraph=True),
-    ):
-        assert close(traced(data), want)
-    with amp.disable_casts():
-        assert function(*[data] * (2 if name == "dot" else 1)).dtype == torch.half
-
-
-def test_autocast_is_on_again_after_a_bypass_raises(amp):
-    net, _ = initialize(amp, "O1")
-    with pytest.raises(RuntimeError):
-        torch.dot(torch.ones(2).half(), torch.ones(3))
-    assert net(ones()).dtype == torch.half
-
-
-@pytest.mark.parametrize("dtype", [float, torch.float64])
-def test_a_bypass_keeps_the_dtype_that_a_call_names(amp, dtype):
-    initialize(amp, "O1")
-    with torch.no_grad():
-        assert torch.linalg.vector_norm(ones().half(), dtype=dtype).dtype == torch.float64
-
-
-def test_a_scripts_own_wrapper_of_a_bypassed_op_is_cast_inside(amp, monkeypatch):
-    monkeypatch.setattr(torch, "dot", functools.wraps(torch.dot)(lambda a, b: a[None].mm(b[:, None])))
-    initialize(amp, "O1")
-    assert torch.dot(torch.ones(2), torch.ones(2)).dtype == torch.half

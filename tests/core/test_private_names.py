@@ -64,6 +64,8 @@ ON_INSTANCES = {
 }
 # Of other versions of torch. The code looks before it uses them.
 HISTORIC = "_step_count _with_counter _is_better"
+# This came with torch 2.9 at the latest. test_sharing.py covers it.
+RECENT = "_top_saved_tensors_default_hooks"
 # A build of torch without CUDA lacks these. test_sharing.py and test_hand_over.py cover them.
 CUDA = "_cuda_getCurrentRawStream _cuda_hasPrimaryContext"
 # Set for schedulers, which test_optimizers.py covers.
@@ -143,7 +145,7 @@ def test_the_lists_are_complete():
         elif isinstance(node, ast.Call) and getattr(node.func, "attr", getattr(node.func, "id", "")) in LOOKUPS:
             used.update(ast.literal_eval(arg) for arg in node.args[1:2] if type(arg).__name__ in ("Constant", "Str"))
     names = [*PRIVATE, *FOR_COMPILING, *ON_INSTANCES, HISTORIC, WRITTEN, MARKS, DISTRIBUTED, APEX, PYTHON_AND_WRAPT]
-    listed = " ".join([*names, CUDA])
+    listed = " ".join([*names, RECENT, CUDA])
     listed = re.findall(r"\w+", listed)
     listed += re.findall(r"\w+", " ".join(patch.target for patch in PATCHED))
     assert {name for name in used - own - set(listed) if name.startswith("_") and not name.endswith("__")} == set()

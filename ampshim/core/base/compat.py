@@ -118,6 +118,11 @@ def may_be_differentiated() -> bool:
     return is_tracked or is_capturing() or torch._C._len_torch_dispatch_stack() > 0
 
 
+def may_have_pack_hooks() -> bool:
+    """Whether a script's hook may be handed what autograd saves now. Before torch 2.9 the answer is always yes."""
+    return TORCH < (2, 9) or torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
 def in_backward() -> bool:
     """Whether this code runs inside a backward pass. Before torch 2.3 the answer is always no."""
     return TORCH >= (2, 3) and torch._C._current_graph_task_id() != -1

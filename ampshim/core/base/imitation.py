@@ -44,8 +44,10 @@ def equal_to(builtin: Function, run: Callable[[Args, Kwargs], Any]) -> Function:
     # The first parameter is not called `self`, which some of torch's functions take as a keyword.
     def call(guard_itself: Function, *args: Any, **kwargs: Any) -> Any:
         # Subclasses, modes and torch.fx compare the function that they are shown with what torch's module has now.
-        if not is_traced_by_dynamo() and is_overridden(args) and not is_compiling():
-            return torch.overrides.handle_torch_function(guard_itself, args, *args, **kwargs)
+        if not is_traced_by_dynamo():
+            operands = (*args, *kwargs.values()) if kwargs else args
+            if is_overridden(operands) and not is_compiling():
+                return torch.overrides.handle_torch_function(guard_itself, operands, *args, **kwargs)
         return run(args, kwargs)
 
     members: dict[str, Function] = {
@@ -65,8 +67,7 @@ def replace(patches: Patches, owner: object, name: str, wrapper: Function, keepe
     original = lookup(owner, name)
     imitate(wrapper, original)
     # pickle finds a function by these names, and checks that it is the same object.
-    # torch.fx calls an equal of a builtin by its module and `__name__`, so one with another name keeps its module.
-    if isinstance(owner, ModuleType) and (inspect.isfunction(wrapper) or getattr(wrapper, "__name__", name) == name):
+    if isinstance(owner, ModuleType):
         wrapper.__module__ = "torch._VF" if owner is getattr(torch, "_VF", None) else owner.__name__
         wrapper.__qualname__ = name
     elif isinstance(owner, type):

@@ -30,7 +30,7 @@ from ....core.base.state import Region, current, thread
 from ....core.casts.policies import Call, policy_of
 from ....patching import Args, Function, Kwargs, Patches
 from ....rules import BACKEND_PREFIXES, Policy, Rule
-from . import bypass, sharing
+from . import sharing
 
 _TRANSFORMS = "FuncTorchDynamicLayerFrontMode"
 
@@ -58,7 +58,6 @@ def install(rules: list[Rule], patches: Patches) -> None:
                     library.impl(name, torch.library.fallthrough_kernel, key)
         _install_above_transforms(library, in_force)
     sharing.install(rule for rule in rules if rule.policy is not Policy.FLOAT and _torch_agrees(rule))
-    bypass.install(rule for rule in rules if rule.has_bypass)
 
 
 def _install_above_transforms(library: torch.library.Library, in_force: set[str]) -> None:

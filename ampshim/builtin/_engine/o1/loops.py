@@ -17,6 +17,7 @@ from ....core.base.compat import (
     is_traced_by_dynamo,
     is_tracing,
     is_transforming,
+    may_have_pack_hooks,
     stream_handle,
 )
 from ....core.casts import weight_cache
@@ -47,7 +48,6 @@ class Casts:
         self._weight, self._transposed = weight, None
         if weight is not None and weight.ndim == 2:
             self._transposed = self._copies[id(weight)].t()
-            copies.append(self._transposed)
         # Autograd may save these, and a library that offloads saved tensors may then empty one, or its storage.
         self._lent = [(each, each.data_ptr()) for each in copies]
 
@@ -83,7 +83,8 @@ class Casts:
         data, bias, transposed = args[0], args[2] if len(args) == 3 else None, self._transposed
         is_matrix = type(data) is Tensor and data.ndim == 2 and data.layout is _STRIDED and not data.is_nested
         has_weight = transposed is not None and 1 < len(args) <= 3 and args[1] is self._weight
-        if not (is_matrix and has_weight and (bias is None or type(bias) is Parameter)):
+        # A hook that offloads a transpose may empty it, since each call would have its own.
+        if not (is_matrix and has_weight and (bias is None or type(bias) is Parameter)) or may_have_pack_hooks():
             return function(*self.put_into(args))
         if data.dtype is not self._dtype:
             if data.dtype is not _FLOAT32:
